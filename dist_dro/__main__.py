@@ -1,0 +1,3 @@
+from dist_dro.cli import main
+
+main()

@@ -1,0 +1,46 @@
+"""The `dist-dro` command. Each subcommand imports what it needs, so that help comes at once."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from dist_dro.errors import DistDROError
+
+
+def train(arguments: Sequence[str]) -> None:
+    """train a model (the quick start, unless --config is given)"""
+    from dist_dro.experiment.parsing import parse
+    from dist_dro.experiment.trainer import run_training
+
+    run_training(parse(arguments))
+
+
+def compare(arguments: Sequence[str]) -> None:
+    """show finished runs side by side"""
+    parser = argparse.ArgumentParser(prog="dist-dro compare", description=compare.__doc__)
+    parser.add_argument("run_dir", type=Path, nargs="+")
+    folders = parser.parse_args(arguments).run_dir
+
+    from dist_dro.experiment.finished_run import load
+    from dist_dro.experiment.summary import comparison
+
+    print(comparison({folder: load(folder).metrics for folder in folders}))
+
+
+_COMMANDS = {command.__name__: command for command in (train, compare)}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="dist-dro", description="Distributionally robust training.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, command in _COMMANDS.items():
+        commands.add_parser(name, help=command.__doc__, add_help=False)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        _COMMANDS[parser.parse_args(arguments[:1]).command](arguments[1:])
+    except (DistDROError, OSError) as error:
+        sys.stderr.write(f"dist-dro: error: {error}\n")  # in one write, so that the ranks' lines do not interleave
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(130)

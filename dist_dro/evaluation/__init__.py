@@ -1,0 +1,1 @@
+"""Test metrics, clean and under attack."""

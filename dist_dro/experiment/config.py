@@ -1,0 +1,100 @@
+"""What a run is made of. These typed fields, and the constructors that they name, are the configuration's schema."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+import dist_dro as dro
+from dist_dro.errors import InputError, require_count, require_positive
+from dist_dro.experiment.data import DataSource
+from dist_dro.experiment.models import Architecture
+
+# These say where and how a run is carried out. They may change when it resumes, as they leave its result alone.
+OPERATIONAL_KEYS = ("out", "sample_shards", "chunk_size", "log_every", "checkpoint_minutes")
+
+
+@dataclass
+class Evaluation:
+    """The closing test.
+
+    Args:
+        ball: Where test rows may move. By default the objective's ball, or else the data set's usual one.
+        steps: PGD's steps.
+        samples: Uniform points around each row, for the worst-case figure.
+    """
+
+    ball: dro.Ball | None = None
+    steps: int = 40
+    samples: int = 1000
+
+    def __post_init__(self) -> None:
+        require_count("steps", self.steps)
+        dro.Uniform(self.samples)  # refuses a bad count now, not after the training
+
+
+@dataclass(kw_only=True)
+class Config:
+    """Train a model on a robust objective, test it, and keep both in a run folder.
+
+    Args:
+        data: The data set: Digits, Avila or Diabetes.
+        model: The model: MLP.
+        objective: What is minimised: ERM, Adversarial or SmoothedPRO.
+        optimizer: Any torch optimiser.
+        scheduler: Any torch learning-rate scheduler.
+        scheduler_interval: How often the scheduler steps.
+        epochs: Passes over the training rows.
+        batch_size: Rows in a batch, over all ranks together.
+        gradient_accumulation_steps: Batches in one update.
+        seed: Keys the initial weights, the order of the rows and the noise.
+        dtype: Of the weights and rows.
+        mixed_precision: Autocast for training. By default the launcher's setting.
+        drop_tolerance: The most weight that a row's gradient may leave out.
+        evaluation: The closing test.
+        out: The run folder. By default one under runs/, named after the configuration.
+        sample_shards: Ranks that split the samples of the same rows. It must divide the number of ranks.
+        chunk_size: Points in one pass through the model. By default it follows from the device and the model.
+        log_every: Steps between TensorBoard points.
+        checkpoint_minutes: Time between checkpoints.
+    """
+
+    data: DataSource
+    model: Architecture
+    objective: dro.Objective
+    optimizer: Callable[[Iterable[Tensor]], Optimizer]
+    scheduler: Callable[[Optimizer], LRScheduler] | None = None
+    scheduler_interval: Literal["epoch", "step"] = "epoch"
+    epochs: int = 60
+    batch_size: int = 100
+    gradient_accumulation_steps: int = 1
+    seed: int = 0
+    dtype: Literal["float32", "float64"] = "float32"
+    mixed_precision: Literal["no", "bf16", "fp16"] = "no"
+    drop_tolerance: float = 1e-6
+    evaluation: Evaluation = field(default_factory=Evaluation)
+    out: str | None = None
+    sample_shards: int = 1
+    chunk_size: int | None = None
+    log_every: int = 10
+    checkpoint_minutes: float = 10.0
+
+    def __post_init__(self) -> None:
+        for name in ("epochs", "batch_size", "gradient_accumulation_steps", "sample_shards", "log_every"):
+            require_count(name, getattr(self, name))
+        require_count("seed", self.seed, least=0, most=2**63 - 1)
+        require_positive("checkpoint_minutes", self.checkpoint_minutes, or_zero=True)
+        if self.mixed_precision != "no" and self.dtype != "float32":
+            raise InputError(f"mixed_precision={self.mixed_precision} needs dtype float32, not {self.dtype}")
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return torch.float64 if self.dtype == "float64" else torch.float32
+
+    @property
+    def test_ball(self) -> dro.Ball:
+        return self.evaluation.ball or getattr(self.objective, "ball", None) or dro.Ball(self.data.usual_radius)

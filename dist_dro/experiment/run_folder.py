@@ -1,0 +1,96 @@
+"""The run folder: its files, its format and its lock."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from safetensors.torch import save
+from torch import nn
+
+from dist_dro.errors import InputError
+from dist_dro.experiment.data import Preprocessing
+from dist_dro.experiment.files import write_whole
+from dist_dro.experiment.parsing import Settings, identity_of, resolved
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What `run.json` holds."""
+
+    preprocessing: Preprocessing
+    data_checksum: int
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = path / "run.json"
+        self.config = path / "config.yaml"
+        self.model = path / "model.safetensors"
+        self.metrics = path / "metrics.json"  # written last: a folder that has it is finished
+        self.tensorboard = path / "tensorboard"
+        self.checkpoints = path / "checkpoints"
+        self._lock = FileLock(path / ".lock")  # the system drops it with the process, however that ends
+
+    def claim(self, settings: Settings, manifest: Manifest) -> None:
+        """Lock the folder, and start a run in it or check that it holds this same run."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            raise InputError(f"another job is writing {self.path}: wait for it, or pass another --out") from None
+        if not self.manifest.exists():
+            for taken in (self.config, self.model, self.metrics, self.tensorboard, self.checkpoints):
+                if taken.exists():
+                    raise InputError(f"{taken} exists and is not part of a dist_dro run: pass another --out")
+        elif self.config.exists():
+            self._require_same_run(settings, manifest)
+            return
+        write_whole(self.manifest, json.dumps({"format": FORMAT, **asdict(manifest)}, indent=2) + "\n")
+        write_whole(self.config, settings.text)
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def _require_same_run(self, settings: Settings, manifest: Manifest) -> None:
+        stored_checksum = self.read_manifest().data_checksum
+        stored, given = identity_of(resolved(self.config)), settings.identity
+        for key in stored | given:
+            if stored.get(key) != given.get(key):
+                raise InputError(
+                    f"{self.path} holds a run with a different configuration "
+                    f"({key} is {stored.get(key)} there and {given.get(key)} here): pass another --out"
+                )
+        if stored_checksum != manifest.data_checksum:
+            raise InputError(f"the data has changed since the run in {self.path} began: pass another --out")
+
+    def read_manifest(self) -> Manifest:
+        if not self.manifest.is_file():
+            raise InputError(f"{self.path} is not a run folder: it has no {self.manifest.name}")
+        values = _read_json(self.manifest)
+        if values.get("format") != FORMAT:
+            raise InputError(
+                f"{self.path} has format {values.get('format')}, and this release reads {FORMAT}: upgrade dist_dro"
+            )
+        return Manifest(Preprocessing(**values["preprocessing"]), values["data_checksum"])
+
+    def read_metrics(self) -> dict[str, float] | None:
+        return _read_json(self.metrics) if self.metrics.exists() else None
+
+    def write_model(self, model: nn.Module) -> None:
+        write_whole(self.model, save({name: t.cpu().contiguous().clone() for name, t in model.state_dict().items()}))
+
+    def write_metrics(self, metrics: Mapping[str, float]) -> None:
+        write_whole(self.metrics, json.dumps(metrics, indent=2) + "\n")
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{file} is damaged: {error}") from error

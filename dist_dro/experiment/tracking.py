@@ -1,0 +1,77 @@
+"""What a person watches: the progress bar and TensorBoard. Only the first rank has a tracker that writes."""
+
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard.summary import hparams
+from tqdm import tqdm
+
+import dist_dro as dro
+
+
+class Tracker:
+    def __init__(self, folder: Path, *, step: int, steps: int, writes: bool) -> None:
+        # Points after the checkpoint that a run resumes from are made again, and TensorBoard must drop the old ones.
+        self._writer = SummaryWriter(str(folder), purge_step=step + 1, flush_secs=10) if writes else None
+        self._bar = tqdm(
+            total=steps,
+            initial=step,
+            desc="training",
+            unit="step",
+            disable=not writes,
+            dynamic_ncols=True,
+            mininterval=0.2 if sys.stderr.isatty() else 30,  # a batch job's log stays short
+        )
+        self._results: list[dro.Result] = []
+        self._since = time.perf_counter()
+
+    def hyperparameters(self, values: Mapping[str, Any], metrics: list[str]) -> None:
+        if self._writer is not None:
+            plain = {key: v if isinstance(v, bool | int | float | str) else str(v) for key, v in values.items()}
+            # `add_hparams` would put them in a run of their own, apart from the curves.
+            for summary in hparams(plain, dict.fromkeys(metrics, 0.0)):
+                self._writer._get_file_writer().add_summary(summary)
+
+    def stepped(self, result: dro.Result) -> None:
+        self._results.append(result)
+        self._bar.update()
+
+    def log_steps(self, step: int) -> None:
+        """The means over the steps since the last call."""
+        results, self._results = self._results, []
+        seconds, self._since = time.perf_counter() - self._since, time.perf_counter()
+        objective = fmean(float(result.value) for result in results)
+        self._bar.set_postfix(objective=f"{objective:.4g}", refresh=False)
+        self.log(step, "train", {"objective": objective})
+        self.log(
+            step, "samples", {name: fmean(r.diagnostics[name] for r in results) for name in results[0].diagnostics}
+        )
+        speed = {
+            "samples_per_second": sum(result.samples for result in results) / seconds,
+            "seconds_per_step": seconds / len(results),
+            "collective_seconds_per_step": fmean(result.collective_seconds for result in results),
+            "collective_bytes_per_step": fmean(result.collective_bytes for result in results),
+        }
+        self.log(step, "speed", speed)
+
+    def log(self, step: int, section: str, values: Mapping[str, float]) -> None:
+        if self._writer is not None:
+            for name, value in values.items():
+                self._writer.add_scalar(f"{section}/{name}", value, step)
+
+    def flush(self) -> None:
+        if self._writer is not None:
+            self._writer.flush()
+
+    def end_training(self) -> None:
+        self._bar.close()
+
+    def close(self) -> None:
+        self._bar.close()
+        if self._writer is not None:
+            self._writer.close()

@@ -1,0 +1,1 @@
+"""The sets that a row may move in."""

@@ -1,0 +1,83 @@
+"""Keyed noise: each random number is a hash of its address.
+
+Any rank can so rebuild any one sample, in any order and on any device, and no generator has state.
+The hash is SplitMix64 (Steele, Lea and Flood, 2014).
+"""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from itertools import count
+from typing import Self
+
+import torch
+from torch import Tensor
+
+# SplitMix64's constants, as the signed integers that torch takes.
+_INCREMENT = 0x9E3779B97F4A7C15 - 2**64
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
+
+
+def splitmix64(seeds: Tensor, positions: Tensor | int) -> Tensor:
+    """Outputs number `positions` of the generators that start at `seeds`. The two broadcast."""
+    state = seeds + (torch.as_tensor(positions, device=seeds.device) + 1) * _INCREMENT
+    for shift, multiplier in _ROUNDS:
+        _fold(state, shift).mul_(multiplier)
+    return _fold(state, 31)
+
+
+def _fold(state: Tensor, shift: int) -> Tensor:
+    # The mask undoes the sign extension of torch's shift.
+    return state.bitwise_xor_((state >> shift).bitwise_and_((1 << (64 - shift)) - 1))
+
+
+@dataclass(frozen=True)
+class Noise:
+    """A tensor of independent random sources. A draw has shape `[*keys.shape, size]`.
+
+    Drawing twice gives the same numbers: branch with `at` for independent ones, and do not also draw
+    from a source that is branched.
+    """
+
+    keys: Tensor
+    dtype: torch.dtype
+
+    @classmethod
+    def named(cls, *address: int | str, like: Tensor) -> Self:
+        """One source, for draws on the device of `like` and in its precision (at least float32)."""
+        digest = hashlib.blake2b("/".join(map(str, address)).encode(), digest_size=8).digest()
+        key = torch.full((), int.from_bytes(digest, "little", signed=True), device=like.device)
+        return cls(key, torch.promote_types(like.dtype, torch.float32))
+
+    def at(self, index: Tensor | int) -> "Noise":
+        return Noise(splitmix64(self.keys, index), self.dtype)
+
+    def signed(self, size: int) -> Tensor:
+        """Uniform on (-1, 1), never 0. Its 24 bits make the float32 and float64 draws equal."""
+        words = splitmix64(self.keys[..., None], torch.arange((size + 1) // 2, device=self.keys.device))
+        return (words.view(torch.int32)[..., :size] >> 8).to(self.dtype).add_(0.5).mul_(2.0**-23)
+
+    def uniform(self, size: int) -> Tensor:
+        """Uniform on (0, 1)."""
+        return self.signed(size).abs_()
+
+    def normal(self, size: int) -> Tensor:
+        return self.signed(size).erfinv_().mul_(math.sqrt(2))
+
+    def laplace(self, size: int) -> Tensor:
+        """Density exp(-|t|) / 2."""
+        signed = self.signed(size)
+        return signed.abs().log_().copysign_(signed)
+
+    def gamma(self, size: int, shape: float) -> Tensor:
+        """Gamma(shape >= 1), by the rejection method of Marsaglia and Tsang (2000)."""
+        centre = shape - 1 / 3
+        draws = torch.zeros(*self.keys.shape, size, dtype=self.dtype, device=self.keys.device)
+        for attempt in count(0, 2):
+            normal = self.at(attempt).normal(size)
+            cube = (1 + normal / math.sqrt(9 * centre)) ** 3
+            accepted = self.at(attempt + 1).uniform(size).log() < normal**2 / 2 + centre * (1 - cube + cube.log())
+            draws = torch.where(accepted & (draws == 0), centre * cube, draws)
+            if draws.all():
+                break
+        return draws

@@ -1,0 +1,1 @@
+"""What is minimised. An objective says which points to evaluate and how to weigh them."""

@@ -1,0 +1,1 @@
+"""Ranks: how they join, how they are arranged and what they exchange."""

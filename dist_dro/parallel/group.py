@@ -1,0 +1,119 @@
+"""Collectives on an explicit group of ranks, with their traffic metered."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dist_dro.errors import DistDROError, InputError
+
+T = TypeVar("T")
+
+
+@dataclass
+class Traffic:
+    """What this rank has put into collectives, and how long it spent in them, waiting included."""
+
+    sent_bytes: int = 0
+    host_seconds: float = 0.0
+    device_events: list[tuple[torch.Event, torch.Event]] = field(default_factory=list)
+
+    @contextmanager
+    def of(self, tensor: Tensor) -> Iterator[None]:
+        self.sent_bytes += tensor.nbytes
+        if tensor.is_cpu:
+            started = time.perf_counter()
+            yield
+            self.host_seconds += time.perf_counter() - started
+        else:  # the host only queues a device's collective, so its clock would show nothing
+            start, end = (torch.Event(tensor.device, enable_timing=True) for _ in range(2))
+            start.record()
+            yield
+            end.record()
+            self.device_events.append((start, end))
+
+    def take(self) -> tuple[int, float]:
+        """The bytes and seconds since the last call."""
+        for start, end in self.device_events:
+            end.synchronize()
+            self.host_seconds += start.elapsed_time(end) / 1000
+        taken = self.sent_bytes, self.host_seconds
+        self.sent_bytes, self.host_seconds, self.device_events = 0, 0.0, []
+        return taken
+
+
+class Group:
+    """Ranks that call the same collectives in the same order. `Group()` is this process alone."""
+
+    def __init__(self, handle: dist.ProcessGroup | None = None, traffic: Traffic | None = None) -> None:
+        self.handle = handle
+        self.traffic = traffic or Traffic()
+        self.size = 1 if handle is None else handle.size()
+        self.rank = 0 if handle is None else handle.rank()
+
+    def share(self, count: int) -> slice:
+        """This rank's part of `count` items, split as evenly as they allow. It may be empty."""
+        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Reduce in place."""
+        return self._all_reduce(tensor, dist.ReduceOp.SUM)
+
+    def max(self, tensor: Tensor) -> Tensor:
+        """Reduce in place."""
+        return self._all_reduce(tensor, dist.ReduceOp.MAX)
+
+    def _all_reduce(self, tensor: Tensor, operation: dist.ReduceOp.RedOpType) -> Tensor:
+        if self.size > 1:
+            with self.traffic.of(tensor):
+                dist.all_reduce(tensor, operation, group=self.handle)
+        return tensor
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor, all of one shape, stacked in rank order."""
+        if self.size == 1:
+            return tensor[None]
+        gathered = tensor.new_empty(self.size, *tensor.shape)
+        with self.traffic.of(tensor):
+            dist.all_gather(list(gathered), tensor.contiguous(), group=self.handle)
+        return gathered
+
+    def gather_objects(self, item: T) -> list[T]:
+        items = [item] * self.size
+        if self.size > 1:
+            dist.all_gather_object(items, item, group=self.handle)
+        return items
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Do `work` on the first rank alone, and give every rank its result or its error."""
+        results: list[Any] = [None]
+        with self.failing_together():
+            if self.rank == 0:
+                results[0] = work()
+        if self.size > 1:
+            dist.broadcast_object_list(results, group=self.handle, group_src=0)
+        return cast(T, results[0])
+
+    def copy_from_first(self, tensor: Tensor) -> None:
+        if self.size > 1:
+            dense = tensor.detach().contiguous()
+            dist.broadcast(dense, group=self.handle, group_src=0)
+            tensor.detach().copy_(dense)
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Run local work; if it raises on any rank, raise on all, so that none is left waiting."""
+        try:
+            yield
+        except Exception as error:
+            known = isinstance(error, DistDROError)
+            self.gather_objects(str(error) if known else f"rank {self.rank} raised {type(error).__name__}: {error}")
+            raise
+        for message in self.gather_objects(""):
+            if message:
+                raise InputError(message)

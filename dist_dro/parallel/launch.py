@@ -1,0 +1,35 @@
+"""Joining the processes that a launcher started, or saying why they did not join."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+
+from dist_dro.errors import InputError
+from dist_dro.parallel.group import Group
+
+
+def make_accelerator(**options: Any) -> Accelerator:
+    """`Accelerator(**options)`, whose ranks also join on a machine without a GPU."""
+    accelerator = Accelerator(**{"cpu": not torch.cuda.is_available(), **options})
+    world_of(accelerator)
+    return accelerator
+
+
+def world_of(accelerator: Accelerator) -> Group:
+    """All ranks of the launch. Without a GPU accelerate can leave each one alone and say nothing."""
+    launched = int(os.environ.get("WORLD_SIZE", accelerator.num_processes))
+    if launched != accelerator.num_processes:
+        raise InputError(
+            f"WORLD_SIZE is {launched}, but this process joined a group of {accelerator.num_processes}: "
+            "build the accelerator with dro.make_accelerator(), or set ACCELERATE_USE_CPU=true for CPU ranks"
+        )
+    # `accelerate launch` sets the port when asked for several processes, also where it then starts only one.
+    if launched == 1 and "RANK" not in os.environ and {"ACCELERATE_DYNAMO_MODE", "MASTER_PORT"} <= set(os.environ):
+        raise InputError(
+            "accelerate was asked for several processes but started one: launch CPU ranks with --multi_gpu or "
+            "launch/cpu.yaml, not --cpu (to run one process, pass --num_processes 1 and unset MASTER_PORT)"
+        )
+    return Group(dist.group.WORLD if launched > 1 else None)

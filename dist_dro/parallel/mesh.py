@@ -1,0 +1,85 @@
+"""The data x sample mesh, and the rows that its ranks share."""
+
+import zlib
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dist_dro.errors import InputError, require_count
+from dist_dro.parallel.group import Group
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows of one sample group: a run of the global batch, which lists all ranks' rows in rank order."""
+
+    x: Tensor
+    y: Tensor
+    start: int  # place of x[0] in the global batch
+    total: int  # rows in the global batch
+    own: slice  # the rows that this rank passed
+
+
+@dataclass(frozen=True)
+class Census:
+    """What each rank of the world brings to a step."""
+
+    counts: list[int]
+    needs_probe: bool
+
+
+class Mesh:
+    """`world = data groups x sample shards`. Neighbouring ranks, usually of one node, form a sample group."""
+
+    def __init__(self, world: Group, sample_shards: int) -> None:
+        require_shards(sample_shards, world.size)
+        self.world = world
+        self.alone = Group()
+        self.samples = Group(_sample_group(world.handle, sample_shards) if sample_shards > 1 else None, world.traffic)
+
+    def census(self, x: Tensor, y: Tensor, *, needs_probe: bool) -> Census:
+        if self.world.size == 1:
+            return Census([len(x)], needs_probe)
+        own = [len(x), zlib.crc32(repr((x.shape[1:], x.dtype, y.shape[1:], y.dtype)).encode()), needs_probe]
+        counts, formats, probes = self.world.gather(torch.tensor(own, device=x.device)).T.tolist()
+        shards = self.samples.size
+        for rank, row_format in enumerate(formats):
+            if row_format != formats[first := rank - rank % shards]:
+                raise InputError(
+                    f"ranks {first} and {rank} share their rows, but these differ in shape or dtype; "
+                    "a rank with no rows passes x[:0] and y[:0]"
+                )
+        return Census(counts, any(probes))
+
+    def rows(self, x: Tensor, y: Tensor, census: Census, group: Group) -> Rows:
+        """Gather the rows of `group`, which is `self.samples` or `self.alone`."""
+        first_rank = self.world.rank - group.rank
+        counts = census.counts[first_rank : first_rank + group.size]
+        own_start = sum(counts[: group.rank])
+        own = slice(own_start, own_start + len(x))
+        if group.size > 1 and sum(counts):
+            x, y = _gather_uneven(x, counts, group), _gather_uneven(y, counts, group)
+        return Rows(x, y, start=sum(census.counts[:first_rank]), total=sum(census.counts), own=own)
+
+
+def require_shards(sample_shards: int, ranks: int) -> None:
+    require_count("sample_shards", sample_shards)
+    if ranks % sample_shards:
+        raise InputError(f"sample_shards={sample_shards} does not divide the number of ranks, {ranks}")
+
+
+@cache  # a process group holds sockets or GPU memory until the process ends
+def _sample_group(world: dist.ProcessGroup, shards: int) -> dist.ProcessGroup:
+    own: dist.ProcessGroup = world if shards == world.size() else dist.new_subgroups(shards)[0]
+    return own
+
+
+def _gather_uneven(rows: Tensor, counts: list[int], group: Group) -> Tensor:
+    padded = rows.new_zeros(max(counts), *rows.shape[1:])
+    padded[: len(rows)] = rows
+    # As bytes, because the back ends lack some dtypes.
+    gathered = group.gather(padded.view(-1).view(torch.uint8)).view(rows.dtype).view(group.size, *padded.shape)
+    return torch.cat([part[:count] for part, count in zip(gathered, counts, strict=True)])

@@ -1,0 +1,112 @@
+"""This rank's copy of the model: its precision, its backward pass and the averaging of its gradients."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import chain
+
+import torch
+from accelerate import Accelerator, DistributedType
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from dist_dro.errors import InputError
+from dist_dro.parallel.group import Group
+from dist_dro.parallel.launch import world_of
+
+_BUCKET_BYTES = 64 * 2**20
+_SHARDING_BACK_ENDS = (DistributedType.DEEPSPEED, DistributedType.FSDP, DistributedType.MEGATRON_LM)
+
+
+class Replica:
+    """A model that every rank holds whole.
+
+    Ranks run different numbers of forward and backward passes, which DDP's wrapper cannot follow. So the
+    passes run on the bare module, and `accumulating` does DDP's work once, by DDP's rules.
+    """
+
+    def __init__(self, model: nn.Module, loss_fn: object, accelerator: Accelerator | None) -> None:
+        if accelerator is not None and accelerator.distributed_type in _SHARDING_BACK_ENDS:
+            raise InputError(f"{accelerator.distributed_type.value} is not supported: launch with plain DDP")
+        self.accelerator = accelerator
+        inner = getattr(model, "_orig_mod", model)  # accelerate compiles around the wrapper
+        self.ddp = inner if isinstance(inner, DistributedDataParallel) else None
+        self.model: nn.Module = model if self.ddp is None else self.ddp.module
+        # A loss that is a module has layers to check and parameters to average, too.
+        self.modules = nn.ModuleDict({"model": self.model})
+        if isinstance(loss_fn, nn.Module):
+            self.modules["loss_fn"] = loss_fn
+        if accelerator is not None:
+            self.world = world_of(accelerator)
+        else:
+            self.world = Group(None if self.ddp is None else self.ddp.process_group)
+
+    def start_equal(self) -> None:
+        for tensor in chain(self.modules.parameters(), self.modules.buffers()):
+            self.world.copy_from_first(tensor)
+
+    def autocast(self) -> AbstractContextManager[object]:
+        if self.accelerator is None or not self.accelerator.native_amp:
+            return nullcontext()
+        context: AbstractContextManager[object] = self.accelerator.autocast()
+        return context
+
+    def backward(self, loss: Tensor) -> None:
+        """With accelerate's division for gradient accumulation, and its float16 loss scale."""
+        if self.accelerator is None:
+            torch.autograd.backward(loss)
+        else:
+            self.accelerator.backward(loss)
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Add the gradients made inside to `.grad` and average them, or on an error leave `.grad` as it was."""
+        parameters = [parameter for parameter in self.modules.parameters() if parameter.requires_grad]
+        if not parameters:
+            raise InputError("the model has no parameter that requires a gradient: use evaluate() for the value alone")
+        totals = [parameter.grad for parameter in parameters]
+        for parameter in parameters:
+            parameter.grad = None
+        try:
+            yield
+            totals = [_added(total, parameter.grad) for total, parameter in zip(totals, parameters, strict=True)]
+        finally:
+            for parameter, total in zip(parameters, totals, strict=True):
+                parameter.grad = total
+        if self.world.size > 1 and self._is_sync_step():
+            for bucket in _buckets(parameters):
+                self._average(bucket)
+
+    def _is_sync_step(self) -> bool:
+        if self.ddp is not None:
+            return bool(self.ddp.require_backward_grad_sync)
+        return self.accelerator is None or bool(self.accelerator.sync_gradients)
+
+    @torch.no_grad()
+    def _average(self, parameters: list[nn.Parameter]) -> None:
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+        # A parameter that no rank used keeps `grad = None`, as in one process, so that optimisers skip it.
+        used = gradients[0].new_tensor([p.grad is not None for p in parameters])
+        flat = torch.cat([*(gradient.reshape(-1) for gradient in gradients), used]).div_(self.world.size)
+        *averages, used = self.world.sum(flat).split([*(p.numel() for p in parameters), len(parameters)])
+        for parameter, gradient, average, is_used in zip(parameters, gradients, averages, used, strict=True):
+            if parameter.grad is not None or is_used:
+                parameter.grad = gradient.copy_(average.view_as(gradient))
+
+
+def _added(total: Tensor | None, gradient: Tensor | None) -> Tensor | None:
+    if total is None:
+        return gradient
+    return total if gradient is None else total.add_(gradient)
+
+
+def _buckets(parameters: list[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
+    """Runs of one dtype, short enough that their flat copy costs little memory."""
+    bucket: list[nn.Parameter] = []
+    size = 0
+    for parameter in parameters:
+        if bucket and (parameter.dtype != bucket[0].dtype or size + parameter.nbytes > _BUCKET_BYTES):
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(parameter)
+        size += parameter.nbytes
+    yield bucket

@@ -1,0 +1,209 @@
+"""`robustify`: joins a model, a loss and an objective."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from dist_dro.errors import InputError, NonFiniteLossError, require_count, require_type
+from dist_dro.objectives.base import Objective
+from dist_dro.parallel.mesh import Mesh, Rows
+from dist_dro.parallel.replica import Replica
+from dist_dro.streaming.batch import Batch
+from dist_dro.streaming.elu import FastElu
+from dist_dro.streaming.engine import Engine, Outcome
+from dist_dro.streaming.guards import require_pointwise
+from dist_dro.streaming.point_loss import LossFunction, PointLoss
+from dist_dro.streaming.tuning import Tuning, tune
+
+_PROBE_ROWS = 3
+
+
+@dataclass(frozen=True)
+class Result:
+    """One step's outcome. All is equal on every rank but `per_example` and the two figures on collectives."""
+
+    value: Tensor
+    """The objective: the mean over all ranks' rows, as a 0-d tensor with no graph."""
+    per_example: Tensor
+    """The objective of each of this rank's rows."""
+    diagnostics: dict[str, float]
+    """Means over all rows: `effective_samples`, `replayed_share`, `dropped_weight`, and the objective's own."""
+    samples: int
+    """The points weighed, over all rows and ranks."""
+    collective_bytes: int
+    collective_seconds: float
+
+
+def robustify(
+    model: nn.Module,
+    loss_fn: LossFunction,
+    objective: Objective,
+    accelerator: Accelerator | None = None,
+    sample_shards: int = 1,
+    seed: int = 0,
+    *,
+    drop_tolerance: float = 1e-6,
+    chunk_size: int | None = None,
+    exact_kernels: bool = False,
+) -> "Robust":
+    """Train or evaluate `model` on a robust objective. Every rank calls this, with the same arguments.
+
+    Args:
+        model: Prepared by accelerate or not. It must treat rows independently and deterministically.
+        loss_fn: `loss_fn(output, target)` gives one loss per row.
+        objective: What is minimised.
+        accelerator: Gives the ranks, mixed precision and gradient accumulation.
+        sample_shards: How many ranks share their rows and split the samples. It must divide the world.
+        seed: Keys all noise, with the step. The global generators are never used.
+        drop_tolerance: The most weight that a row's lightest samples may have, in total, and be left out of the
+            gradient. 0 keeps all. The value is never affected.
+        chunk_size: Points in one pass through the model. By default it follows from the device and the model.
+        exact_kernels: Run the model with torch's own kernels only, never with faster ones of equal accuracy.
+    """
+    require_type("model", model, nn.Module, "nn.Linear(8, 2)")
+    replica = Replica(model, loss_fn, accelerator)
+    with replica.world.failing_together():
+        require_type("objective", objective, Objective, "dro.ERM()")
+        require_count("seed", seed, least=0)
+        if not 0 <= drop_tolerance < 1:
+            raise InputError(f"drop_tolerance must be in [0, 1), got {drop_tolerance!r}")
+        if chunk_size is not None:
+            require_count("chunk_size", chunk_size)
+    settings = f"{objective!r}, {sample_shards=}, seed={seed}, {drop_tolerance=}, {chunk_size=}"
+    for rank, theirs in enumerate(everyone := replica.world.gather_objects(settings)):
+        if theirs != everyone[0]:
+            raise InputError(f"every rank needs the same arguments, but rank 0 has {everyone[0]}; rank {rank} {theirs}")
+    mesh = Mesh(replica.world, sample_shards)
+    replica.start_equal()
+    return Robust(PointLoss(replica, loss_fn), objective, mesh, seed, drop_tolerance, chunk_size, exact_kernels)
+
+
+@dataclass(eq=False, repr=False)
+class Robust:
+    """A model on a robust objective, as `robustify` makes it. Every rank makes the same calls, with its own rows."""
+
+    loss: PointLoss
+    objective: Objective
+    mesh: Mesh
+    seed: int
+    drop_tolerance: float
+    chunk_size: int | None
+    exact_kernels: bool
+
+    def __post_init__(self) -> None:
+        self.step = 0
+        self._survival: float | None = None
+        self._tunings: dict[object, Tuning] = {}
+
+    def backward(self, x: Tensor, y: Tensor) -> Result:
+        """Add the objective's gradient to `.grad`, in place of a forward pass and `accelerator.backward(loss)`."""
+        result = self._run(x, y, differentiate=True)
+        self.step += 1
+        self._survival = result.diagnostics["replayed_share"]
+        return result
+
+    def evaluate(self, x: Tensor, y: Tensor) -> Result:
+        """What `backward` would return now, with no parameter gradient and no change of state."""
+        return self._run(x, y, differentiate=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain numbers, equal on every rank and valid on any mesh."""
+        return {"step": self.step, "seed": self.seed, "survival": self._survival}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.step, self.seed, self._survival = state["step"], state["seed"], state["survival"]
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _run(self, x: Tensor, y: Tensor, *, differentiate: bool) -> Result:
+        require_type("x", x, Tensor, "torch.zeros(100, 8)")
+        require_type("y", y, Tensor, "torch.zeros(100)")
+        replica = self.loss.replica
+        batch = self._batch(x, y, differentiate=differentiate)
+
+        def backward(weighted_sum: Tensor) -> None:
+            # The only scaling: the shards' sums make the mean over all rows, and the ranks are then averaged.
+            replica.backward(weighted_sum * (self.mesh.world.size / batch.rows.total))
+
+        with replica.accumulating() if differentiate else nullcontext():
+            outcome = None
+            if len(batch):
+                plan = self.objective.plan(batch)
+                engine = Engine(batch, plan, self.drop_tolerance, backward if differentiate else None)
+                outcome = engine.run(self._survival)
+            means = self._means_over_world(batch, outcome)
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        values = x.new_empty(0) if outcome is None else outcome.per_row["value"][batch.rows.own]
+        sent_bytes, seconds = self.mesh.world.traffic.take()
+        return Result(
+            value=x.new_full((), means.pop("value"), dtype=dtype),
+            per_example=values.to(dtype),
+            diagnostics=means,
+            samples=batch.rows.total * self.objective.samples,
+            collective_bytes=sent_bytes,
+            collective_seconds=seconds,
+        )
+
+    def _batch(self, x: Tensor, y: Tensor, *, differentiate: bool) -> Batch:
+        fault = _fault_in_rows(x, y, differentiate=differentiate)
+        x, y = torch.atleast_1d(x.detach(), y.detach())
+        modes = tuple(module.training for module in self.loss.replica.modules.modules())
+        situation = (modes, x.shape[1:], x.dtype, x.device, y.shape[1:], y.dtype)
+        census = self.mesh.census(x, y, needs_probe=fault is not None or situation not in self._tunings)
+        if not any(census.counts):
+            raise InputError("the batch is empty: no rank passed a row")
+        if census.needs_probe:
+            self._tunings[situation] = self._probe(x, y, fault)
+        tuning = self._tunings[situation]
+        group = self.mesh.samples if self.objective.samples > 1 else self.mesh.alone
+        loss = replace(self.loss, fast_elu=FastElu()) if tuning.fast_elu and not self.exact_kernels else self.loss
+        rows = self.mesh.rows(x, y, census, group)
+        return Batch(rows, group, loss, self.chunk_size or tuning.chunk, self.seed, self.step)
+
+    def _probe(self, x: Tensor, y: Tensor, fault: str | None) -> Tuning:
+        """Try a new situation on a few rows, where a refusal can still reach every rank."""
+        tuning = None
+        with self.mesh.world.failing_together():
+            if fault:
+                raise InputError(fault)
+            if len(x):
+                few = [row % len(x) for row in range(_PROBE_ROWS)]
+                x, y = x[few], y[few]
+                require_pointwise(self.loss, x, y)
+                tuning = tune(self.loss, x, y)
+                rows = Rows(x, y, start=0, total=len(x), own=slice(None))
+                self.objective.plan(Batch(rows, self.mesh.alone, self.loss, tuning.chunk, self.seed, self.step))
+        tunings = [theirs for theirs in self.mesh.world.gather_objects(tuning) if theirs]
+        return Tuning(min(t.chunk for t in tunings), all(t.fast_elu for t in tunings))
+
+    def _means_over_world(self, batch: Batch, outcome: Outcome | None) -> dict[str, float]:
+        names = ("value", "effective_samples", "dropped_weight", *self.objective.diagnostics)
+        if outcome is None:
+            sums = batch.x.new_zeros(len(names) + 2, dtype=torch.float64)
+        else:
+            own_sums = torch.stack([outcome.per_row[name] for name in names])[:, batch.rows.own].sum(1)
+            sums = torch.cat([own_sums, torch.stack([outcome.survivors, batch.faults.sum()])])
+        *totals, survivors, faults = self.mesh.world.sum(sums).tolist()
+        if faults:
+            rows = self.mesh.world.gather_objects((batch.faults.nonzero()[:, 0] + batch.rows.start).tolist())
+            raise NonFiniteLossError(min(chain(*rows)), self.step)
+        means = dict(zip(names, totals, strict=True)) | {"replayed_share": survivors / self.objective.samples}
+        return {name: total / batch.rows.total for name, total in means.items()}
+
+
+def _fault_in_rows(x: Tensor, y: Tensor, *, differentiate: bool) -> str | None:
+    if x.ndim == 0 or x.shape[:1] != y.shape[:1]:
+        return f"x and y need the same number of rows, but have shapes {list(x.shape)} and {list(y.shape)}"
+    if not x.is_floating_point():
+        return f"x must be floating point, as it is perturbed, but is {x.dtype}"
+    if not (x.is_cpu or x.is_cuda):
+        return f"x must be on the CPU or a CUDA device, but is on {x.device}"
+    if differentiate and x.grad_fn is not None:
+        return "no gradient would reach the layers that made x: put them in the model, or pass x.detach()"
+    return None

@@ -1,0 +1,1 @@
+"""Where the Monte Carlo points come from."""

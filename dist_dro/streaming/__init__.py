@@ -1,0 +1,1 @@
+"""Scan, reduce, select and replay: the computation that every objective shares."""
