@@ -3,7 +3,7 @@ data: Digits
 model:
   class_path: MLP
   init_args:
-    hidden: [64, 64]
+    hidden: [32, 32]
 objective:
   class_path: SmoothedPRO
   init_args:
@@ -11,9 +11,9 @@ objective:
     temperature: 1e-4
     sampler:
       class_path: Uniform
-      init_args: {n: 256}
+      init_args: {n: 1024}
 optimizer:
   class_path: Adam
   init_args: {lr: 0.01}
-epochs: 60
+epochs: 30
 batch_size: 100

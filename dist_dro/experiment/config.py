@@ -69,7 +69,7 @@ class Config:
     optimizer: Callable[[Iterable[Tensor]], Optimizer]
     scheduler: Callable[[Optimizer], LRScheduler] | None = None
     scheduler_interval: Literal["epoch", "step"] = "epoch"
-    epochs: int = 60
+    epochs: int = 30
     batch_size: int = 100
     gradient_accumulation_steps: int = 1
     seed: int = 0

@@ -49,7 +49,7 @@ class Digits(DataSource):
     def read(self) -> RawData:
         from sklearn.datasets import load_digits  # takes a second, which other runs need not pay
 
-        return _split(*load_digits(return_X_y=True), classes=list("0123456789"))
+        return _split(load_digits(), list("0123456789"))
 
 
 @dataclass
@@ -59,10 +59,11 @@ class Diabetes(DataSource):
     def read(self) -> RawData:
         from sklearn.datasets import load_diabetes
 
-        return _split(*load_diabetes(return_X_y=True, scaled=False), classes=None)
+        return _split(load_diabetes(scaled=False), classes=None)
 
 
-def _split(x: Array, y: Array, classes: list[str] | None) -> RawData:
+def _split(bundled: Any, classes: list[str] | None) -> RawData:
+    x, y = bundled.data, bundled.target
     # The same rows for every seed, so that runs compare.
     order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0)).numpy()
     train, test = np.split(order, [len(x) * 4 // 5])

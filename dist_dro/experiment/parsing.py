@@ -25,12 +25,12 @@ _DEFAULTS = {
         "init_args": {
             "ball": {"radius": 0.25},
             "temperature": 1e-4,
-            "sampler": {"class_path": "dist_dro.Uniform", "init_args": {"n": 256}},
+            "sampler": {"class_path": "dist_dro.Uniform", "init_args": {"n": 1024}},
         },
     },
     "optimizer": {"class_path": "torch.optim.Adam"},
 }
-_QUICK_START = ["--model.hidden=[64, 64]", "--optimizer.lr=0.01"]
+_QUICK_START = ["--model.hidden=[32, 32]", "--optimizer.lr=0.01"]
 
 
 @dataclass(frozen=True)

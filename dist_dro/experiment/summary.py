@@ -2,6 +2,8 @@
 
 import os
 import shlex
+import shutil
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -27,4 +29,10 @@ def comparison(runs: Mapping[Path, Mapping[str, float]]) -> str:
     first_width, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
     table = ["   ".join([name.ljust(first_width), *map(str.rjust, cells, widths)]) for name, *cells in lines]
     common = os.path.commonpath([folder.absolute() for folder in runs])
-    return "\n".join(["", *table, "", f"To see the curves: tensorboard --logdir {shlex.quote(common)}"])
+    return "\n".join(["", *table, "", f"To see the curves: {shlex.join([_tensorboard(), '--logdir', common])}"])
+
+
+def _tensorboard() -> str:
+    """The command as it works in the user's shell, where this environment need not be active."""
+    beside_python = Path(sys.executable).with_name("tensorboard")
+    return str(beside_python) if beside_python.exists() and not shutil.which("tensorboard") else "tensorboard"

@@ -82,7 +82,7 @@ def require_norm_order(p: float) -> None:
 def norm(vectors: Tensor, p: float) -> Tensor:
     """The lp norm over the last dimension, which is kept."""
     scale = _largest(vectors)  # so that the powers neither overflow nor vanish
-    return torch.linalg.vector_norm(vectors / scale, p, dim=-1, keepdim=True) * scale
+    return scale.mul(torch.linalg.vector_norm(vectors / scale, p, dim=-1, keepdim=True))
 
 
 def _largest(vectors: Tensor) -> Tensor:

@@ -1,6 +1,9 @@
 """Joining the processes that a launcher started, or saying why they did not join."""
 
 import os
+import sys
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,3 +36,16 @@ def world_of(accelerator: Accelerator) -> Group:
             "launch/cpu.yaml, not --cpu (to run one process, pass --num_processes 1 and unset MASTER_PORT)"
         )
     return Group(dist.group.WORLD if launched > 1 else None)
+
+
+def calm_gloo_threads() -> None:
+    """Stop gloo's threads from preempting their own rank when they wake.
+
+    With a rank on every core, its socket thread otherwise takes the core from the holder of a lock and spins
+    on that lock for a whole time slice, which makes a small collective about five times slower.
+    """
+    if sys.platform == "linux":
+        for thread in Path("/proc/self/task").iterdir():
+            with suppress(OSError):  # the thread has ended, or a sandbox forbids it
+                if "gloo" in (thread / "comm").read_text():
+                    os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))

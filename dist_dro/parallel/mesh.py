@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dist_dro.errors import InputError, require_count
 from dist_dro.parallel.group import Group
+from dist_dro.parallel.launch import calm_gloo_threads
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Mesh:
         self.world = world
         self.alone = Group()
         self.samples = Group(_sample_group(world.handle, sample_shards) if sample_shards > 1 else None, world.traffic)
+        if world.size > 1:
+            calm_gloo_threads()
 
     def census(self, x: Tensor, y: Tensor, *, needs_probe: bool) -> Census:
         if self.world.size == 1:
@@ -60,7 +63,7 @@ class Mesh:
         counts = census.counts[first_rank : first_rank + group.size]
         own_start = sum(counts[: group.rank])
         own = slice(own_start, own_start + len(x))
-        if group.size > 1 and sum(counts):
+        if group.size > 1 and any(counts):
             x, y = _gather_uneven(x, counts, group), _gather_uneven(y, counts, group)
         return Rows(x, y, start=sum(census.counts[:first_rank]), total=sum(census.counts), own=own)
 

@@ -62,7 +62,7 @@ class Given(Sampler):
         self.n = len(offsets)
 
     def __repr__(self) -> str:
-        checksum = zlib.crc32(self.offsets.cpu().contiguous().view(torch.uint8).numpy())
+        checksum = zlib.crc32(self.offsets.cpu().contiguous().view(torch.uint8).numpy().data)
         return f"Given(shape={list(self.offsets.shape)}, checksum={checksum})"
 
     def cloud(self, batch: Batch, ball: Ball) -> Cloud:

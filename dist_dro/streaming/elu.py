@@ -38,5 +38,5 @@ class FastElu(TorchFunctionMode):
             (x,) = args
             if x.is_cpu and x.dtype == torch.float32:
                 self.calls += 1
-                return _Elu.apply(x) if x.requires_grad else _elu(x)
+                return _Elu.apply(x) if x.requires_grad else _elu(x)  # type: ignore[no-untyped-call]
         return func(*args, **(kwargs or {}))

@@ -112,6 +112,8 @@ class Engine:
 
     def _weigh(self, losses: Tensor, rows: slice) -> tuple[Weighing, Selection]:
         weighing = self.plan.weigh(losses, rows)
+        if self.plan.cloud.size == 1:
+            return weighing, Selection.of_all(weighing.weights)
         return weighing, select(weighing.weights, self.tolerance, self.batch.group)
 
 

@@ -30,6 +30,12 @@ class Selection:
     dropped_weight: Tensor  # [rows]
     effective_samples: Tensor  # [rows]: (sum w)^2 / sum w^2
 
+    @staticmethod
+    def of_all(weights: Tensor) -> "Selection":
+        """For one sample a row."""
+        ones = weights.new_ones(len(weights))
+        return Selection(ones.bool()[:, None], torch.zeros_like(ones), ones)
+
 
 def select(weights: Tensor, tolerance: float, group: Group) -> Selection:
     """Drop each row's lightest samples while their total weight, over all ranks, stays within `tolerance`.

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: demo test lint bench
+
+demo: $(READY)
+	$(BIN)/dist-dro train --config configs/quickstart.yaml --objective ERM --out runs/demo/plain
+	$(BIN)/accelerate launch --config_file launch/cpu.yaml -m dist_dro train \
+		--config configs/quickstart.yaml --sample_shards 2 --out runs/demo/robust
+	$(BIN)/dist-dro compare runs/demo/plain runs/demo/robust
+
+test: $(READY)
+	$(BIN)/pytest -q $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# torch comes first and alone, so that no other package's range picks its version.
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt torch==2.13.0
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,82 @@
+"""The problem that the benchmarks share, and how they time and print."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.nn import functional
+
+import dist_dro as dro
+from dist_dro.experiment.data import Preprocessing
+
+BALL = dro.Ball(0.3)
+ROWS = 100
+
+
+def cross_entropy(output: Tensor, target: Tensor) -> Tensor:
+    return functional.cross_entropy(output, target, reduction="none")
+
+
+@dataclass
+class Problem:
+    """The paper's MLP, trained on Avila at radius 0.3, and 100 training rows."""
+
+    model: nn.Module
+    x: Tensor
+    y: Tensor
+
+    @staticmethod
+    def trained(avila: str | None) -> "Problem":
+        data = dro.Avila(avila).read()
+        preprocessing = Preprocessing.fit(data, one_scale=False)
+        x, y = preprocessing.inputs(data.train_x), preprocessing.targets(data.train_y)
+        model = dro.MLP().initialised(8, 12, seed=0, dtype=torch.float32)
+        robust = dro.robustify(model, cross_entropy, dro.Adversarial(BALL, steps=5))
+        optimizer, order = torch.optim.Adam(model.parameters(), 3e-3), torch.Generator().manual_seed(0)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 30)
+        for _ in range(schedule.T_max):
+            for rows in torch.randperm(len(x), generator=order).split(ROWS):
+                optimizer.zero_grad()
+                robust.backward(x[rows], y[rows])
+                optimizer.step()
+            schedule.step()
+        return Problem(model, x[:ROWS].clone(), y[:ROWS].clone())
+
+    def save(self, file: Path) -> None:
+        save_file({"x": self.x, "y": self.y, **self.model.state_dict()}, file)
+
+    @staticmethod
+    def load(file: Path | str) -> "Problem":
+        tensors, model = load_file(file), dro.MLP().build(8, 12)
+        x, y = tensors.pop("x"), tensors.pop("y")
+        model.load_state_dict(tensors)
+        return Problem(model, x, y)
+
+    def dense_losses(self, offsets: Tensor) -> Tensor:
+        """`[rows, N]` with the whole graph, as the papers' methods are usually written."""
+        points = (self.x[:, None] + offsets).flatten(0, 1)
+        return cross_entropy(self.model(points), self.y.repeat_interleave(len(offsets))).view(len(self.x), -1)
+
+
+def median_seconds(*steps: Callable[[], object], budget: float = 3.0) -> list[float]:
+    """Each step's median time, after one call to warm up. They take turns, so that drift falls on all alike."""
+    for step in steps:
+        step()
+    times: list[list[float]] = [[] for _ in steps]
+    while len(times[0]) < 3 or sum(map(sum, times)) < budget:
+        for step, own in zip(steps, times, strict=True):
+            started = time.perf_counter()
+            step()
+            own.append(time.perf_counter() - started)
+    return [statistics.median(own) for own in times]
+
+
+def print_table(title: str, heading: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n{title}\n\n| {' | '.join(heading)} |\n|{'---|' * len(heading)}")
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)

@@ -1,0 +1,51 @@
+"""Running the command line, in this process and as real ones."""
+
+import os
+import subprocess
+import sys
+
+import torch
+
+import dist_dro as dro
+from dist_dro.cli import main
+from tests.ranks import LOOPBACK, forget_accelerate_settings, free_port, rank_environment
+from tests.reference import REPOSITORY
+
+SHORT = ["--epochs=2", "--objective.sampler.n=33", "--evaluation.samples=20", "--evaluation.steps=3"]
+ENVIRONMENT = {**os.environ, **LOOPBACK}
+TRAIN = [sys.executable, "-m", "dist_dro", "train"]
+
+
+def train(out, *arguments):
+    forget_accelerate_settings()
+    main(["train", *map(str, arguments), "--out", str(out)])
+    return dro.load(out)
+
+
+def weights_of(run):
+    return torch.nn.utils.parameters_to_vector(run.model.parameters()).detach()
+
+
+def start(command, **environment):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(list(map(str, command)), env=ENVIRONMENT | environment, **pipes)
+
+
+def finish(*processes, timeout=180):
+    try:
+        outputs = [process.communicate(timeout=timeout) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    return [subprocess.CompletedProcess(p.args, p.returncode, *out) for p, out in zip(processes, outputs, strict=True)]
+
+
+def start_ranks(size, command):
+    """Without a launcher, so that each rank's own output and exit status show."""
+    port = free_port()
+    return [start(command, **rank_environment(rank, size, port)) for rank in range(size)]
+
+
+def launcher(config, *options):
+    config_file = [] if config is None else ["--config_file", REPOSITORY / "launch" / config]
+    return [sys.executable, "-m", "accelerate.commands.launch", *config_file, *options]

@@ -1,0 +1,93 @@
+"""Slow, dense, float64 statements of the objectives, and the small problems that tests run them on."""
+
+import copy
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+REPOSITORY = Path(__file__).parents[1]
+AVILA = REPOSITORY.parent / "shared" / "data" / "avila"
+
+
+def cross_entropy(output, target):
+    return functional.cross_entropy(output, target, reduction="none")
+
+
+def squared_error(output, target):
+    return (output - target).square().sum(1)
+
+
+def first_output(output, target):
+    return output[:, 0]
+
+
+def losses_at(model, loss_fn, points, y):
+    """`[rows, N]` for points `[rows, N, ...]`, one row at a time."""
+    return torch.stack(
+        [loss_fn(model(row), target.expand(len(row), *target.shape)) for row, target in zip(points, y, strict=True)]
+    )
+
+
+def differentiated(values_of, model, loss_fn, points, y):
+    """The per-row values, and the gradient of their mean, on a float64 copy of the model."""
+    model = copy.deepcopy(model).double()
+    model.zero_grad()
+    values = values_of(losses_at(model, loss_fn, points.double(), y.double() if y.is_floating_point() else y))
+    values.mean().backward()
+    return values.detach(), gradient_of(model)
+
+
+def dense_pro(model, loss_fn, x, y, offsets, temperature):
+    def values_of(losses):
+        return temperature * (torch.logsumexp(losses / temperature, 1) - losses.new_tensor(len(offsets)).log())
+
+    return differentiated(values_of, model, loss_fn, x.double()[:, None] + offsets.double(), y)
+
+
+def gradient_of(model):
+    return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+
+
+def relative_error(actual, expected):
+    return float((actual.double() - expected).norm() / expected.norm())
+
+
+class Residual(nn.Module):
+    """Not an MLP: a convolution, normalisation, a skip connection and attention, on rows `[2, 4, 4]`."""
+
+    def __init__(self):
+        super().__init__()
+        self.convolution = nn.Conv2d(2, 2, 3, padding=1)
+        self.norm = nn.GroupNorm(1, 2)
+        self.head = nn.Linear(32, 3)
+
+    def forward(self, x):
+        tokens = (x + functional.elu(self.norm(self.convolution(x)))).flatten(2)
+        return self.head((tokens + (tokens @ tokens.mT / 4).softmax(-1) @ tokens).flatten(1))
+
+
+def problem(kind="mlp", rows=7, dtype=torch.float64, seed=0):
+    """A model, its loss and a batch."""
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        if kind == "residual":
+            model, x = Residual(), torch.randn(rows, 2, 4, 4)
+        else:
+            model = nn.Sequential(nn.Linear(4, 16), nn.ELU(), nn.Linear(16, 16), nn.ELU(), nn.Linear(16, 3))
+            x = torch.randn(rows, 4)
+        if kind == "regression":
+            return model.to(dtype), squared_error, x.to(dtype), torch.randn(rows, 3).to(dtype)
+        return model.to(dtype), cross_entropy, x.to(dtype), torch.randint(3, (rows,))
+
+
+def linear(weights):
+    model = nn.Linear(len(weights), 1, bias=False).double()
+    model.weight.data = torch.as_tensor(weights, dtype=torch.float64)[None].clone()
+    return model
+
+
+def cube_offsets(count, x, radius=0.3, seed=1):
+    uniform = torch.rand(count, *x.shape[1:], generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    return (radius * (2 * uniform - 1)).to(x.dtype)

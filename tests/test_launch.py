@@ -1,0 +1,105 @@
+"""The command line under real launchers, and installed outside the checkout."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import dist_dro as dro
+from tests.commands import ENVIRONMENT, SHORT, TRAIN, finish, launcher, start, start_ranks, train, weights_of
+from tests.ranks import free_port
+from tests.reference import REPOSITORY, relative_error
+
+MODULE = ["-m", "dist_dro", "train"]
+EXACT = [*SHORT, "--dtype=float64", "--optimizer=SGD", "--optimizer.lr=0.3", "--batch_size=718"]  # 1 row is left over
+
+
+def test_the_quick_start_on_two_ranks_beats_plain_training(tmp_path):
+    (robust,) = finish(start([*launcher("cpu.yaml"), *MODULE, "--sample_shards=2", "--out", tmp_path / "robust"]))
+    assert robust.returncode == 0, robust.stderr
+    assert robust.stdout.count("Mesh: 1 x 2") == 1
+    plain, metrics = train(tmp_path / "plain", "--objective=ERM").metrics, dro.load(tmp_path / "robust").metrics
+    assert metrics["test_accuracy"] > 0.85
+    assert metrics["adversarial_accuracy"] > plain["adversarial_accuracy"] + 0.1
+
+
+def test_two_nodes_of_two_ranks_train_the_model_of_one_process(tmp_path):
+    meeting = [
+        "--num_processes=4",
+        "--gpu_ids=-1,-1",
+        "--main_process_ip=127.0.0.1",
+        f"--main_process_port={free_port()}",
+    ]
+    job = [*MODULE, *EXACT, "--sample_shards=2", "--out", tmp_path / "mesh"]
+    nodes = [start([*launcher("many_nodes.yaml", *meeting, f"--machine_rank={node}"), *job]) for node in (0, 1)]
+    for node in finish(*nodes):
+        assert node.returncode == 0, node.stderr
+    mesh, alone = dro.load(tmp_path / "mesh"), train(tmp_path / "alone", *EXACT)
+    assert relative_error(weights_of(mesh), weights_of(alone)) < 1e-10
+    assert mesh.metrics == pytest.approx(alone.metrics | {"train_seconds": mesh.metrics["train_seconds"]})
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "mesh"),
+    [("one_gpu.yaml", [], "1 x 1"), ("one_node.yaml", ["--num_processes=2", "--gpu_ids=-1,-1"], "2 x 1")],
+)
+def test_the_other_launch_files_start_their_ranks(tmp_path, config, options, mesh):
+    (job,) = finish(start([*launcher(config, *options), *MODULE, *SHORT, "--out", tmp_path]))
+    assert f"Mesh: {mesh}" in job.stdout, job.stderr
+    assert dro.load(tmp_path).metrics["steps"] == 30
+
+
+def test_a_launch_that_starts_one_of_two_processes_stops(tmp_path):
+    (job,) = finish(start([*launcher(None, "--cpu", "--num_processes=2"), *MODULE, "--out", tmp_path / "run"]))
+    assert job.returncode != 0
+    assert "asked for several processes but started one" in job.stderr
+    assert not (tmp_path / "run").exists()
+
+
+def test_ranks_that_each_believe_they_are_alone_stop():
+    program = """
+import accelerate, torch, dist_dro as dro
+dro.robustify(torch.nn.Linear(1, 1), torch.sub, dro.ERM(), accelerate.Accelerator())
+"""
+    for rank in finish(*start_ranks(2, ["env", "CUDA_VISIBLE_DEVICES=-1", sys.executable, "-c", program])):
+        assert "WORLD_SIZE is 2, but this process joined a group of 1" in rank.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--objective.ball.radius=-1", "radius must be"),
+        ("--sample_shards=3", "does not divide"),
+        ("--out=/dev/null/run", "Not a directory"),
+        ("--data=Diabetes --optimizer=SGD --optimizer.lr=1e6 --sample_shards=2", "NaN or infinite at training row"),
+    ],
+)
+def test_every_rank_exits_with_the_cause(tmp_path, arguments, cause):
+    for rank in finish(*start_ranks(2, [*TRAIN, *SHORT, "--out", tmp_path, *arguments.split()])):
+        assert rank.returncode == 1
+        (line,) = (line for line in rank.stderr.splitlines() if line and not line.startswith("training:"))
+        assert cause in line
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_runs_outside_the_checkout(tmp_path, source):
+    def run(*command, **environment):
+        done = subprocess.run(command, cwd=tmp_path, env=ENVIRONMENT | environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    copy, site = tmp_path / "copy", tmp_path / "site"
+    shutil.copytree(REPOSITORY / "dist_dro", copy / "dist_dro", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(REPOSITORY / name, copy)
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--no-isolation", copy)
+        (package,) = (copy / "dist").glob("*.whl")
+    else:
+        for command in ("init", "add .", "commit -m test"):
+            run("git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@localhost", *command.split())
+        package = f"git+{copy.as_uri()}"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "-t", site, package)
+    assert str(site) in run(sys.executable, "-c", "import dist_dro; print(dist_dro.__file__)", PYTHONPATH=str(site))
+    assert "test accuracy" in run(site / "bin" / "dist-dro", "train", *SHORT, PYTHONPATH=str(site))
