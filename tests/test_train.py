@@ -110,7 +110,7 @@ def test_each_configuration_has_its_own_default_folder(tmp_path, monkeypatch, ca
 @pytest.mark.parametrize(
     "recipe",
     [
-        "--optimizer=AdamW --scheduler=MultiStepLR --scheduler.milestones=[2,29] --scheduler_interval=step",
+        "--optimizer=AdamW --scheduler=MultiStepLR --scheduler.milestones=[25,29] --scheduler_interval=step",
         "--optimizer=SGD --optimizer.lr=0.1 --optimizer.momentum=0.9 --scheduler=ReduceLROnPlateau",
         "--scheduler=OneCycleLR --scheduler.max_lr=0.02 --scheduler.total_steps=30 --scheduler_interval=step",
         "--optimizer=LBFGS --optimizer.max_iter=2 --optimizer.lr=0.1",
@@ -192,6 +192,12 @@ def test_a_diverging_run_stops_and_names_the_row_and_step(tmp_path, capsys):
 
 def test_the_quick_start_file_is_the_default():
     assert parse(["--config", str(CONFIGS / "quickstart.yaml")]).identity == parse([]).identity
+
+
+def test_a_file_may_use_dotted_keys_and_a_bare_no(tmp_path):
+    (tmp_path / "mine.yaml").write_text("mixed_precision: no\nobjective.ball.radius: 0.1\n")
+    config = parse(["--config", str(tmp_path / "mine.yaml")]).config
+    assert (config.mixed_precision, config.objective.ball.radius) == ("no", 0.1)
 
 
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):

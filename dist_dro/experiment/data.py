@@ -91,7 +91,7 @@ class Preprocessing:
 
     def inputs(self, x: Array | Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         raw = torch.as_tensor(x, dtype=torch.float64)
-        return ((raw - raw.new_tensor(self.mean)) / raw.new_tensor(self.std)).to(dtype)
+        return ((raw - raw.new_tensor(self.mean)) / raw.new_tensor(self.std)).to(dtype).contiguous()
 
     def targets(self, y: Array | Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         if self.classes:

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from jsonargparse import ArgumentError, ArgumentParser
+from jsonargparse import ArgumentError, ArgumentParser, set_loader
 
 import dist_dro as dro
 from dist_dro.errors import DistDROError, InputError
 from dist_dro.experiment.config import OPERATIONAL_KEYS, Config
 from dist_dro.experiment.models import Architecture
+from dist_dro.experiment.yaml_text import load_yaml
 
 # A file that names one of these classes inherits its arguments, so only those with no default of their own are set.
 _DEFAULTS = {
@@ -78,7 +79,10 @@ def architecture_in(values: dict[str, Any]) -> Architecture:
 def _parser() -> ArgumentParser:
     for name in dro.__all__:  # jsonargparse finds a class by its short name only once it is imported
         getattr(dro, name)
-    parser = ArgumentParser(prog="dist-dro train", exit_on_error=False, print_config="--print_config")
+    set_loader("checked_yaml", load_yaml, exceptions=(yaml.YAMLError,))
+    parser = ArgumentParser(
+        prog="dist-dro train", exit_on_error=False, print_config="--print_config", parser_mode="checked_yaml"
+    )
     parser.add_argument("--config", action="config", help="A YAML file. May be given several times.")
     parser.add_class_arguments(Config)
     parser.set_defaults(

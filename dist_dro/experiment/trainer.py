@@ -31,8 +31,10 @@ def run_training(settings: Settings) -> None:
     accelerator = dro.make_accelerator(mixed_precision=config.mixed_precision)
     # A step streams any number of rows, so an update's batches go in as one and need no division.
     accelerator.gradient_accumulation_steps = 1
-    Trainer(settings, accelerator).run()
-    accelerator.end_training()
+    try:
+        Trainer(settings, accelerator).run()
+    finally:
+        accelerator.state.destroy_process_group()
 
 
 class Trainer:

@@ -1,7 +1,8 @@
 """Joining the processes that a launcher started, or saying why they did not join."""
 
+import atexit
 import os
-import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -44,8 +45,28 @@ def calm_gloo_threads() -> None:
     With a rank on every core, its socket thread otherwise takes the core from the holder of a lock and spins
     on that lock for a whole time slice, which makes a small collective about five times slower.
     """
-    if sys.platform == "linux":
-        for thread in Path("/proc/self/task").iterdir():
-            with suppress(OSError):  # the thread has ended, or a sandbox forbids it
-                if "gloo" in (thread / "comm").read_text():
-                    os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
+    for thread in _gloo_threads():
+        with suppress(OSError):  # the thread has ended, or a sandbox forbids it
+            os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
+
+
+@atexit.register
+def _let_gloo_threads_rest() -> None:
+    """A thread that frees its last collective's tensors while Python shuts down aborts the process."""
+    for _ in range(100):
+        if not (threads := _gloo_threads()):
+            return
+        time.sleep(0.02)  # hands over the interpreter's lock
+        with suppress(OSError):
+            if all("State:\tS" in (thread / "status").read_text() for thread in threads):
+                return
+
+
+def _gloo_threads() -> list[Path]:
+    """On Linux; elsewhere none are found."""
+    threads = []
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # the thread has ended
+            if "gloo" in name.read_text():
+                threads.append(name.parent)
+    return threads

@@ -1,0 +1,30 @@
+"""YAML as jsonargparse reads it, without the two traps that would change a run unnoticed or puzzle a user."""
+
+from typing import Any
+
+import yaml
+from jsonargparse import get_loader
+
+_load = get_loader("yaml")
+
+
+def load_yaml(text: str) -> Any:
+    values = _load(text)
+    if isinstance(values, dict):
+        _refuse_repeated_keys(yaml.compose(text, yaml.SafeLoader))
+        if values.get("mixed_precision") is False:  # YAML's reading of a bare `no`
+            values["mixed_precision"] = "no"
+    return values
+
+
+def _refuse_repeated_keys(node: yaml.Node) -> None:
+    if isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _refuse_repeated_keys(item)
+    elif isinstance(node, yaml.MappingNode):
+        lines: dict[str, int] = {}
+        for key, item in node.value:
+            if key.value in lines:
+                raise yaml.YAMLError(f"{key.value} is set on line {lines[key.value]} and on {key.start_mark.line + 1}")
+            lines[key.value] = key.start_mark.line + 1
+            _refuse_repeated_keys(item)
