@@ -5,22 +5,44 @@ from typing import TYPE_CHECKING
 
 # Names load on first use, so that `dist-dro --help` needs no torch and the core needs no trainer's libraries.
 _HOMES = {
+    "Adaptive": "sampling.adaptive",
     "Adversarial": "objectives.adversarial",
     "Avila": "experiment.avila",
     "Ball": "geometry.ball",
+    "CVaR": "objectives.sinkhorn.divergences",
+    "ChiSquare": "objectives.sinkhorn.divergences",
+    "CressieRead": "objectives.sinkhorn.divergences",
     "Diabetes": "experiment.data",
     "Digits": "experiment.data",
     "DistDROError": "errors",
+    "Divergence": "objectives.sinkhorn.divergences",
     "ERM": "objectives.erm",
-    "Given": "sampling.samplers",
+    "Exact": "objectives.sinkhorn.inner",
+    "Gaussian": "sampling.monte_carlo",
+    "Geometric": "sampling.schedules",
+    "Given": "sampling.finite",
     "InputError": "errors",
+    "InverseLog": "sampling.schedules",
+    "InverseLogLog": "sampling.schedules",
+    "KL": "objectives.sinkhorn.divergences",
+    "Langevin": "sampling.langevin",
+    "Laplace": "sampling.monte_carlo",
     "MLP": "experiment.models",
+    "NestedSGD": "objectives.sinkhorn.inner",
     "NonFiniteLossError": "errors",
+    "NormCost": "geometry.costs",
     "Objective": "objectives.base",
+    "Points": "sampling.finite",
+    "Polynomial": "sampling.schedules",
     "Result": "robust",
     "Robust": "robust",
+    "Schedule": "sampling.schedules",
+    "SinkhornDRO": "objectives.sinkhorn.objective",
+    "SmoothedCVaR": "objectives.sinkhorn.divergences",
     "SmoothedPRO": "objectives.smoothed_pro",
-    "Uniform": "sampling.samplers",
+    "Sobol": "sampling.sobol",
+    "Uniform": "sampling.monte_carlo",
+    "WorstCase": "robust",
     "load": "experiment.finished_run",
     "make_accelerator": "parallel.launch",
     "robustify": "robust",
@@ -37,16 +59,38 @@ if TYPE_CHECKING:
     from dist_dro.experiment.finished_run import load as load
     from dist_dro.experiment.models import MLP as MLP
     from dist_dro.geometry.ball import Ball as Ball
+    from dist_dro.geometry.costs import NormCost as NormCost
     from dist_dro.objectives.adversarial import Adversarial as Adversarial
     from dist_dro.objectives.base import Objective as Objective
     from dist_dro.objectives.erm import ERM as ERM
+    from dist_dro.objectives.sinkhorn.divergences import KL as KL
+    from dist_dro.objectives.sinkhorn.divergences import ChiSquare as ChiSquare
+    from dist_dro.objectives.sinkhorn.divergences import CressieRead as CressieRead
+    from dist_dro.objectives.sinkhorn.divergences import CVaR as CVaR
+    from dist_dro.objectives.sinkhorn.divergences import Divergence as Divergence
+    from dist_dro.objectives.sinkhorn.divergences import SmoothedCVaR as SmoothedCVaR
+    from dist_dro.objectives.sinkhorn.inner import Exact as Exact
+    from dist_dro.objectives.sinkhorn.inner import NestedSGD as NestedSGD
+    from dist_dro.objectives.sinkhorn.objective import SinkhornDRO as SinkhornDRO
     from dist_dro.objectives.smoothed_pro import SmoothedPRO as SmoothedPRO
     from dist_dro.parallel.launch import make_accelerator as make_accelerator
     from dist_dro.robust import Result as Result
     from dist_dro.robust import Robust as Robust
+    from dist_dro.robust import WorstCase as WorstCase
     from dist_dro.robust import robustify as robustify
-    from dist_dro.sampling.samplers import Given as Given
-    from dist_dro.sampling.samplers import Uniform as Uniform
+    from dist_dro.sampling.adaptive import Adaptive as Adaptive
+    from dist_dro.sampling.finite import Given as Given
+    from dist_dro.sampling.finite import Points as Points
+    from dist_dro.sampling.langevin import Langevin as Langevin
+    from dist_dro.sampling.monte_carlo import Gaussian as Gaussian
+    from dist_dro.sampling.monte_carlo import Laplace as Laplace
+    from dist_dro.sampling.monte_carlo import Uniform as Uniform
+    from dist_dro.sampling.schedules import Geometric as Geometric
+    from dist_dro.sampling.schedules import InverseLog as InverseLog
+    from dist_dro.sampling.schedules import InverseLogLog as InverseLogLog
+    from dist_dro.sampling.schedules import Polynomial as Polynomial
+    from dist_dro.sampling.schedules import Schedule as Schedule
+    from dist_dro.sampling.sobol import Sobol as Sobol
 else:
 
     def __getattr__(name: str) -> object:

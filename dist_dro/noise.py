@@ -20,7 +20,7 @@ _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
 def splitmix64(seeds: Tensor, positions: Tensor | int) -> Tensor:
     """Outputs number `positions` of the generators that start at `seeds`. The two broadcast."""
-    state = seeds + (torch.as_tensor(positions, device=seeds.device) + 1) * _INCREMENT
+    state = torch.add(seeds + _INCREMENT, positions, alpha=_INCREMENT)
     for shift, multiplier in _ROUNDS:
         _fold(state, shift).mul_(multiplier)
     return _fold(state, 31)
@@ -29,6 +29,21 @@ def splitmix64(seeds: Tensor, positions: Tensor | int) -> Tensor:
 def _fold(state: Tensor, shift: int) -> Tensor:
     # The mask undoes the sign extension of torch's shift.
     return state.bitwise_xor_((state >> shift).bitwise_and_((1 << (64 - shift)) - 1))
+
+
+def to_signed(words: Tensor, dtype: torch.dtype) -> Tensor:
+    """Uniform on (-1, 1), never 0. Its 24 bits make the float32 and float64 draws equal."""
+    return (words >> 8).to(dtype).add_(0.5).mul_(2.0**-23)
+
+
+def to_normal(signed: Tensor) -> Tensor:
+    """From the uniform law on (-1, 1)."""
+    return signed.erfinv().mul_(math.sqrt(2))
+
+
+def to_laplace(signed: Tensor) -> Tensor:
+    """From the uniform law on (-1, 1) to the density exp(-|t|) / 2."""
+    return signed.abs().neg_().log1p_().copysign_(signed)
 
 
 @dataclass(frozen=True)
@@ -52,22 +67,26 @@ class Noise:
     def at(self, index: Tensor | int) -> "Noise":
         return Noise(splitmix64(self.keys, index), self.dtype)
 
+    def __getitem__(self, index: Tensor) -> "Noise":
+        return Noise(self.keys[index], self.dtype)
+
+    def words(self, size: int) -> Tensor:
+        """Of 32 random bits."""
+        pairs = splitmix64(self.keys[..., None], torch.arange((size + 1) // 2, device=self.keys.device))
+        return pairs.view(torch.int32)[..., :size]
+
     def signed(self, size: int) -> Tensor:
-        """Uniform on (-1, 1), never 0. Its 24 bits make the float32 and float64 draws equal."""
-        words = splitmix64(self.keys[..., None], torch.arange((size + 1) // 2, device=self.keys.device))
-        return (words.view(torch.int32)[..., :size] >> 8).to(self.dtype).add_(0.5).mul_(2.0**-23)
+        return to_signed(self.words(size), self.dtype)
 
     def uniform(self, size: int) -> Tensor:
         """Uniform on (0, 1)."""
         return self.signed(size).abs_()
 
     def normal(self, size: int) -> Tensor:
-        return self.signed(size).erfinv_().mul_(math.sqrt(2))
+        return to_normal(self.signed(size))
 
     def laplace(self, size: int) -> Tensor:
-        """Density exp(-|t|) / 2."""
-        signed = self.signed(size)
-        return signed.abs().log_().copysign_(signed)
+        return to_laplace(self.signed(size))
 
     def gamma(self, size: int, shape: float) -> Tensor:
         """Gamma(shape >= 1), by the rejection method of Marsaglia and Tsang (2000)."""

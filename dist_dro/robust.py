@@ -1,5 +1,6 @@
 """`robustify`: joins a model, a loss and an objective."""
 
+import re
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -11,10 +12,11 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from dist_dro.errors import InputError, NonFiniteLossError, require_count, require_type
-from dist_dro.objectives.base import Objective
+from dist_dro.geometry.extents import require_within
+from dist_dro.objectives.base import DualState, Objective
 from dist_dro.parallel.mesh import Mesh, Rows
 from dist_dro.parallel.replica import Replica
-from dist_dro.streaming.batch import Batch
+from dist_dro.streaming.batch import Batch, spans
 from dist_dro.streaming.elu import FastElu
 from dist_dro.streaming.engine import Engine, Outcome
 from dist_dro.streaming.guards import require_pointwise
@@ -22,6 +24,7 @@ from dist_dro.streaming.point_loss import LossFunction, PointLoss
 from dist_dro.streaming.tuning import Tuning, tune
 
 _PROBE_ROWS = 3
+_MOST_KEPT_VALUES = 2**30
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,16 @@ class Result:
     collective_seconds: float
 
 
+@dataclass(frozen=True)
+class WorstCase:
+    """The distribution under which the objective takes this rank's rows' losses."""
+
+    points: Tensor
+    """`[rows, N, *row shape]`."""
+    weights: Tensor
+    """`[rows, N]`. A row's sum to 1, but for Nested-SGD's inner error and the points that `heaviest` leaves out."""
+
+
 def robustify(
     model: nn.Module,
     loss_fn: LossFunction,
@@ -49,6 +62,7 @@ def robustify(
     seed: int = 0,
     *,
     drop_tolerance: float = 1e-6,
+    max_replayed: int | None = None,
     chunk_size: int | None = None,
     exact_kernels: bool = False,
 ) -> "Robust":
@@ -63,6 +77,8 @@ def robustify(
         seed: Keys all noise, with the step. The global generators are never used.
         drop_tolerance: The most weight that a row's lightest samples may have, in total, and be left out of the
             gradient. 0 keeps all. The value is never affected.
+        max_replayed: The most samples that a row replays. A row with more is resampled, which adds noise to its
+            gradient but no bias. By default there is no cap.
         chunk_size: Points in one pass through the model. By default it follows from the device and the model.
         exact_kernels: Run the model with torch's own kernels only, never with faster ones of equal accuracy.
     """
@@ -73,15 +89,18 @@ def robustify(
         require_count("seed", seed, least=0)
         if not 0 <= drop_tolerance < 1:
             raise InputError(f"drop_tolerance must be in [0, 1), got {drop_tolerance!r}")
-        if chunk_size is not None:
-            require_count("chunk_size", chunk_size)
-    settings = f"{objective!r}, {sample_shards=}, seed={seed}, {drop_tolerance=}, {chunk_size=}"
+        for name, count in (("max_replayed", max_replayed), ("chunk_size", chunk_size)):
+            if count is not None:
+                require_count(name, count)
+    settings = f"{objective!r}, {sample_shards=}, seed={seed}, {drop_tolerance=}, {max_replayed=}, {chunk_size=}"
+    settings = re.sub(r" at 0x[0-9a-f]+", "", settings)  # a user's function has another address on each rank
     for rank, theirs in enumerate(everyone := replica.world.gather_objects(settings)):
         if theirs != everyone[0]:
             raise InputError(f"every rank needs the same arguments, but rank 0 has {everyone[0]}; rank {rank} {theirs}")
     mesh = Mesh(replica.world, sample_shards)
     replica.start_equal()
-    return Robust(PointLoss(replica, loss_fn), objective, mesh, seed, drop_tolerance, chunk_size, exact_kernels)
+    loss = PointLoss(replica, loss_fn)
+    return Robust(loss, objective, mesh, seed, drop_tolerance, max_replayed, chunk_size, exact_kernels)
 
 
 @dataclass(eq=False, repr=False)
@@ -93,65 +112,95 @@ class Robust:
     mesh: Mesh
     seed: int
     drop_tolerance: float
+    max_replayed: int | None
     chunk_size: int | None
     exact_kernels: bool
 
     def __post_init__(self) -> None:
         self.step = 0
+        self.dual: DualState = {}
         self._survival: float | None = None
         self._tunings: dict[object, Tuning] = {}
 
     def backward(self, x: Tensor, y: Tensor) -> Result:
         """Add the objective's gradient to `.grad`, in place of a forward pass and `accelerator.backward(loss)`."""
-        result = self._run(x, y, differentiate=True)
+        result, self.dual = self._run(x, y, differentiate=True)
         self.step += 1
         self._survival = result.diagnostics["replayed_share"]
         return result
 
     def evaluate(self, x: Tensor, y: Tensor) -> Result:
         """What `backward` would return now, with no parameter gradient and no change of state."""
-        return self._run(x, y, differentiate=False)
-
-    def state_dict(self) -> dict[str, Any]:
-        """Plain numbers, equal on every rank and valid on any mesh."""
-        return {"step": self.step, "seed": self.seed, "survival": self._survival}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.step, self.seed, self._survival = state["step"], state["seed"], state["survival"]
+        return self._run(x, y, differentiate=False)[0]
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def _run(self, x: Tensor, y: Tensor, *, differentiate: bool) -> Result:
-        require_type("x", x, Tensor, "torch.zeros(100, 8)")
-        require_type("y", y, Tensor, "torch.zeros(100)")
-        replica = self.loss.replica
-        batch = self._batch(x, y, differentiate=differentiate)
+    def worst_case(self, x: Tensor, y: Tensor, *, heaviest: int | None = None) -> WorstCase:
+        """The points and weights that `backward` would use now: all N for each row, or only its `heaviest`."""
+        objective, _ = self.objective.at(self.step, self.dual)
+        if heaviest is not None:
+            require_count("heaviest", heaviest)
+        kept = min(objective.samples, heaviest or objective.samples)
+        batch = self._batch(objective, x, y, differentiate=False, sharded=False)
+        if (values := batch.rows.total * kept * x.shape[1:].numel()) > _MOST_KEPT_VALUES * self.mesh.world.size:
+            raise InputError(f"the worst-case points would hold {values:,} values: pass fewer rows, or heaviest=K")
+        weights = batch.x.new_empty(len(batch), kept, dtype=torch.promote_types(x.dtype, torch.float32))
+        points = batch.x.new_empty(len(batch), kept, *x.shape[1:])
+        if len(batch):
+            plan = objective.plan(batch)
+            for rows in spans(len(batch), batch.table_points // objective.samples):
+                table = plan.weigh(batch.scan(plan.cloud, rows, plan.cost), rows).weights
+                weights[rows], samples = table.topk(kept) if heaviest else (table, batch.indices(slice(0, kept)))
+                points[rows] = plan.cloud.points(batch.indices(rows)[:, None], samples)
+        self._sums_over_world(batch, batch.faults[:0])
+        return WorstCase(points, weights)
 
-        def backward(weighted_sum: Tensor) -> None:
+    def state_dict(self) -> dict[str, Any]:
+        """Plain numbers, equal on every rank and valid on any mesh."""
+        return {"step": self.step, "seed": self.seed, "survival": self._survival, "dual": dict(self.dual)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.step, self.seed, self._survival = state["step"], state["seed"], state["survival"]
+        self.dual = dict(state["dual"])
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _run(self, x: Tensor, y: Tensor, *, differentiate: bool) -> tuple[Result, DualState]:
+        replica = self.loss.replica
+        objective, scheduled = self.objective.at(self.step, self.dual)
+        batch = self._batch(objective, x, y, differentiate=differentiate, sharded=objective.is_sharded)
+
+        def backward(losses: Tensor, weights: Tensor) -> None:
             # The only scaling: the shards' sums make the mean over all rows, and the ranks are then averaged.
-            replica.backward(weighted_sum * (self.mesh.world.size / batch.rows.total))
+            replica.backward(losses, (weights * (self.mesh.world.size / batch.rows.total)).to(losses.dtype))
 
         with replica.accumulating() if differentiate else nullcontext():
             outcome = None
             if len(batch):
-                plan = self.objective.plan(batch)
-                engine = Engine(batch, plan, self.drop_tolerance, backward if differentiate else None)
+                plan = objective.plan(batch)
+                engine = Engine(
+                    batch, plan, self.drop_tolerance, self.max_replayed, backward if differentiate else None
+                )
                 outcome = engine.run(self._survival)
-            means = self._means_over_world(batch, outcome)
+            means = self._means_over_world(objective, batch, outcome)
+            dual = objective.learn(self.dual, means)
         dtype = torch.promote_types(x.dtype, torch.float32)
         values = x.new_empty(0) if outcome is None else outcome.per_row["value"][batch.rows.own]
         sent_bytes, seconds = self.mesh.world.traffic.take()
-        return Result(
+        result = Result(
             value=x.new_full((), means.pop("value"), dtype=dtype),
             per_example=values.to(dtype),
-            diagnostics=means,
-            samples=batch.rows.total * self.objective.samples,
+            diagnostics=means | scheduled,
+            samples=batch.rows.total * objective.samples,
             collective_bytes=sent_bytes,
             collective_seconds=seconds,
         )
+        return result, dual
 
-    def _batch(self, x: Tensor, y: Tensor, *, differentiate: bool) -> Batch:
-        fault = _fault_in_rows(x, y, differentiate=differentiate)
+    def _batch(self, objective: Objective, x: Tensor, y: Tensor, *, differentiate: bool, sharded: bool) -> Batch:
+        require_type("x", x, Tensor, "torch.zeros(100, 8)")
+        require_type("y", y, Tensor, "torch.zeros(100)")
+        fault = _fault_in_rows(objective, x, y, differentiate=differentiate)
         x, y = torch.atleast_1d(x.detach(), y.detach())
         modes = tuple(module.training for module in self.loss.replica.modules.modules())
         situation = (modes, x.shape[1:], x.dtype, x.device, y.shape[1:], y.dtype)
@@ -159,14 +208,14 @@ class Robust:
         if not any(census.counts):
             raise InputError("the batch is empty: no rank passed a row")
         if census.needs_probe:
-            self._tunings[situation] = self._probe(x, y, fault)
+            self._tunings[situation] = self._probe(objective, x, y, fault)
         tuning = self._tunings[situation]
-        group = self.mesh.samples if self.objective.samples > 1 else self.mesh.alone
+        group = self.mesh.samples if sharded else self.mesh.alone
         loss = replace(self.loss, fast_elu=FastElu()) if tuning.fast_elu and not self.exact_kernels else self.loss
         rows = self.mesh.rows(x, y, census, group)
         return Batch(rows, group, loss, self.chunk_size or tuning.chunk, self.seed, self.step)
 
-    def _probe(self, x: Tensor, y: Tensor, fault: str | None) -> Tuning:
+    def _probe(self, objective: Objective, x: Tensor, y: Tensor, fault: str | None) -> Tuning:
         """Try a new situation on a few rows, where a refusal can still reach every rank."""
         tuning = None
         with self.mesh.world.failing_together():
@@ -178,26 +227,33 @@ class Robust:
                 require_pointwise(self.loss, x, y)
                 tuning = tune(self.loss, x, y)
                 rows = Rows(x, y, start=0, total=len(x), own=slice(None))
-                self.objective.plan(Batch(rows, self.mesh.alone, self.loss, tuning.chunk, self.seed, self.step))
+                batch = Batch(rows, self.mesh.alone, self.loss, tuning.chunk, self.seed, self.step)
+                plan = objective.plan(batch)
+                batch.look(plan.cloud, batch.indices(slice(0, len(x))), batch.indices(slice(0, 1)), plan.cost)
         tunings = [theirs for theirs in self.mesh.world.gather_objects(tuning) if theirs]
         return Tuning(min(t.chunk for t in tunings), all(t.fast_elu for t in tunings))
 
-    def _means_over_world(self, batch: Batch, outcome: Outcome | None) -> dict[str, float]:
-        names = ("value", "effective_samples", "dropped_weight", *self.objective.diagnostics)
+    def _means_over_world(self, objective: Objective, batch: Batch, outcome: Outcome | None) -> dict[str, float]:
+        names = ("value", "effective_samples", "dropped_weight", *objective.diagnostics)
         if outcome is None:
-            sums = batch.x.new_zeros(len(names) + 2, dtype=torch.float64)
+            sums = batch.faults.new_zeros(len(names) + 1)
         else:
             own_sums = torch.stack([outcome.per_row[name] for name in names])[:, batch.rows.own].sum(1)
-            sums = torch.cat([own_sums, torch.stack([outcome.survivors, batch.faults.sum()])])
-        *totals, survivors, faults = self.mesh.world.sum(sums).tolist()
+            sums = torch.cat([own_sums, outcome.survivors[None]])
+        *totals, survivors = self._sums_over_world(batch, sums)
+        means = dict(zip(names, totals, strict=True)) | {"replayed_share": survivors / objective.samples}
+        return {name: total / batch.rows.total for name, total in means.items()}
+
+    def _sums_over_world(self, batch: Batch, numbers: Tensor) -> list[float]:
+        """The step's last collective, in which all ranks also hear of a loss that was not finite."""
+        *sums, faults = self.mesh.world.sum(torch.cat([numbers, batch.faults.sum(0, keepdim=True)])).tolist()
         if faults:
             rows = self.mesh.world.gather_objects((batch.faults.nonzero()[:, 0] + batch.rows.start).tolist())
             raise NonFiniteLossError(min(chain(*rows)), self.step)
-        means = dict(zip(names, totals, strict=True)) | {"replayed_share": survivors / self.objective.samples}
-        return {name: total / batch.rows.total for name, total in means.items()}
+        return sums
 
 
-def _fault_in_rows(x: Tensor, y: Tensor, *, differentiate: bool) -> str | None:
+def _fault_in_rows(objective: Objective, x: Tensor, y: Tensor, *, differentiate: bool) -> str | None:
     if x.ndim == 0 or x.shape[:1] != y.shape[:1]:
         return f"x and y need the same number of rows, but have shapes {list(x.shape)} and {list(y.shape)}"
     if not x.is_floating_point():
@@ -206,4 +262,8 @@ def _fault_in_rows(x: Tensor, y: Tensor, *, differentiate: bool) -> str | None:
         return f"x must be on the CPU or a CUDA device, but is on {x.device}"
     if differentiate and x.grad_fn is not None:
         return "no gradient would reach the layers that made x: put them in the model, or pass x.detach()"
+    try:
+        require_within(objective.bounds, x)
+    except InputError as error:
+        return str(error)
     return None

@@ -2,11 +2,17 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from dist_dro.errors import InputError
 from dist_dro.geometry.ball import Ball
+from dist_dro.geometry.frame import Frame
+from dist_dro.geometry.norms import project, steepest
+from dist_dro.noise import Noise
+from dist_dro.streaming.slopes import with_slopes
+
+_ALL = slice(None)
 
 
 def pgd(
@@ -17,28 +23,29 @@ def pgd(
     *,
     steps: int,
     step_size: float | None = None,
-    start: Tensor | None = None,
+    start: Noise | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each row's iterate of highest loss, and that loss: NaN if the loss of any iterate was not finite.
 
-    `start` holds `[rows, values in a row]` offsets, 0 by default. The default step is 2.5 radius / steps,
+    It starts at the rows, or at uniform points drawn from `start`. The default step is 2.5 radius / steps,
     enough to cross the ball.
     """
-    step_size = 2.5 * ball.radius / steps if step_size is None else step_size
-    offsets = x.new_zeros(len(x), x[0].numel()) if start is None else start
-    best_offsets, best, faults = offsets, x.new_full((len(x),), -torch.inf), x.new_zeros(len(x))
+    frame = Frame.around(x, ball.radius, ball.bounds)
+    stride = 2.5 / steps if step_size is None else step_size / (float(np.max(ball.radius)) or 1)
+    units = x.new_zeros(len(x), frame.size) if start is None else frame.confined(_ALL, ball.draw(start, frame.size))
+    best_units, best, faults = units, x.new_full((len(x),), -torch.inf), x.new_zeros(len(x))
     for step in range(steps + 1):
-        with torch.set_grad_enabled(step < steps):
-            moving = offsets.detach().requires_grad_()
-            losses = loss(x + moving.view(x.shape), y)
-            total = losses.sum()
-        losses = losses.detach()
+        points = frame.points(_ALL, units)
+        losses, gradients = with_slopes(lambda p: loss(p, y), points) if step < steps else (loss(points, y), points)
         faults = faults + 0 * losses
-        best_offsets = torch.where((losses >= best)[:, None], offsets, best_offsets)
+        best_units = torch.where((losses >= best)[:, None], units, best_units)
         best = torch.maximum(best, losses)
         if step < steps:
-            slopes = torch.autograd.grad(total, moving, allow_unused=True)[0] if total.requires_grad else None
-            if slopes is None:
-                raise InputError("PGD needs a loss that is differentiable in the model's input")
-            offsets = ball.project(offsets.add(ball.steepest(slopes), alpha=step_size))
-    return x + best_offsets.view(x.shape), best + faults
+            moved = units.add(steepest(frame.slopes(_ALL, gradients), ball.p), alpha=stride)
+            units = project(frame.confined(_ALL, moved), ball.p)
+    return frame.points(_ALL, best_units), (best + faults).detach()
+
+
+def into_ball(points: Tensor, x: Tensor, ball: Ball) -> Tensor:
+    frame = Frame.around(x, ball.radius, ball.bounds)
+    return frame.points(_ALL, project(frame.confined(_ALL, frame.units(points)), ball.p))

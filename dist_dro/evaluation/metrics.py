@@ -12,7 +12,7 @@ from dist_dro.geometry.ball import Ball
 from dist_dro.objectives.smoothed_pro import SmoothedPRO
 from dist_dro.parallel.group import Group
 from dist_dro.robust import robustify
-from dist_dro.sampling.samplers import Uniform
+from dist_dro.sampling.monte_carlo import Uniform
 from dist_dro.streaming.batch import spans
 from dist_dro.streaming.point_loss import LossFunction
 

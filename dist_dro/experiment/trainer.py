@@ -98,7 +98,7 @@ class Trainer:
             "steps": self.steps,
             "train_seconds": self.learner.progress.train_seconds,
             "test_rows": len(self.test_x),
-            "attack_radius": config.test_ball.radius,
+            "attack_radius": float(np.max(config.test_ball.radius)),
             "attack_steps": config.evaluation.steps,
             "attack_samples": config.evaluation.samples,
         }

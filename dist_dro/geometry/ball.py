@@ -2,89 +2,57 @@
 
 import math
 from dataclasses import dataclass
-from numbers import Real
 
-import torch
 from torch import Tensor
 
-from dist_dro.errors import InputError, require_positive
-from dist_dro.noise import Noise
+from dist_dro.geometry.extents import Bounds, Extent, as_bounds, as_scale, describe
+from dist_dro.geometry.frame import Frame
+from dist_dro.geometry.norms import norm, require_norm_order
+from dist_dro.noise import Noise, to_laplace, to_normal
 
 
 @dataclass(frozen=True)
 class Ball:
-    """The offsets u with `||u||_p <= radius`. The norm runs over all values of a row, whatever its shape.
+    """The offsets u with `||u / radius||_p <= 1`. The norm runs over all values of a row, whatever its shape.
 
     Args:
-        radius: In the units of the model's input.
+        radius: In the units of the model's input. One number, or an array that broadcasts to a row, in which
+            0 marks a feature that may not move.
         p: Any number from 1 to infinity.
+        bounds: (lower, upper), each a number or such an array, that no point may pass. Samples are uniform on
+            the part of an l-infinity ball within them; those of other balls are clipped to them.
     """
 
-    radius: float
+    radius: Extent
     p: float = math.inf
+    bounds: Bounds | None = None
 
     def __post_init__(self) -> None:
-        require_positive("radius", self.radius, or_zero=True)
         require_norm_order(self.p)
+        object.__setattr__(self, "radius", as_scale("radius", self.radius))
+        object.__setattr__(self, "bounds", as_bounds(self.bounds))
 
     def __str__(self) -> str:
-        return f"l{self.p:g} ball of radius {self.radius:g}"
+        return f"l{self.p:g} ball of radius {describe(self.radius)}"
 
-    def sample(self, noise: Noise, size: int) -> Tensor:
-        """One uniform point in `size` dimensions for each source: `[*noise.keys.shape, size]`."""
-        if self.p == math.inf:
-            return noise.signed(size).mul_(self.radius)
-        # A density that depends on the norm alone gives the direction; the volume within r grows as r^size.
-        direction = self._generalised_normal(noise.at(0), size)
-        length = noise.at(1).uniform(1).pow_(1 / size).mul_(self.radius)
-        return direction.mul_(length / norm(direction, self.p))
+    def frame(self, x: Tensor) -> Frame:
+        frame = Frame.around(x, self.radius, self.bounds)
+        return frame.fitted() if self.p == math.inf else frame
 
-    def _generalised_normal(self, noise: Noise, size: int) -> Tensor:
-        """Density proportional to exp(-|t|^p), up to a scale."""
-        if self.p == 1:
-            return noise.laplace(size)
-        if self.p == 2:
-            return noise.normal(size)
-        return noise.at(0).signed(size) * noise.at(1).gamma(size, 1 + 1 / self.p).pow_(1 / self.p)
+    def draw(self, noise: Noise, size: int, cube: Tensor | None = None) -> Tensor:
+        """One uniform point of the unit ball for each source: `[*noise.keys.shape, size]`.
 
-    def project(self, offsets: Tensor) -> Tensor:
-        """Bring `[rows, size]` offsets into the ball: to the nearest point for p = 1, 2 and infinity.
-
-        For other p they shrink towards the centre. With steps along `steepest`, that leaves exactly the
-        stationary points at rest, which the nearest point would not.
+        It is made from a uniform point of `(-1, 1)^(size + 1)`, which `cube` may give.
         """
         if self.p == math.inf:
-            return offsets.clamp(-self.radius, self.radius)
-        if self.p == 1:
-            magnitudes = offsets.abs()
-            ranks = torch.arange(1, offsets.shape[-1] + 1, device=offsets.device)
-            excess = (magnitudes.sort(descending=True).values.cumsum(-1) - self.radius) / ranks
-            return (magnitudes - excess.amax(-1, keepdim=True).clamp(min=0)).clamp(min=0).copysign(offsets)
-        length = norm(offsets, self.p)
-        return torch.where(length > self.radius, offsets * (self.radius / length), offsets)
+            return noise.signed(size) if cube is None else cube[..., :size]
+        cube = noise.at(0).signed(size + 1) if cube is None else cube
+        # A density that depends on the norm alone gives the direction; the volume within r grows as r^size.
+        direction = self._generalised_normal(cube[..., :size], noise)
+        return direction * (((cube[..., size:] + 1) / 2).pow_(1 / size) / norm(direction, self.p))
 
-    def steepest(self, gradients: Tensor) -> Tensor:
-        """For `[rows, size]` gradients g, the u of norm 1 with the largest g . u; 0 where g is 0."""
-        if self.p == math.inf:
-            return gradients.sign()
-        if self.p == 1:
-            largest = gradients.abs().argmax(-1, keepdim=True)
-            return torch.zeros_like(gradients).scatter_(-1, largest, gradients.gather(-1, largest).sign())
-        direction = (gradients.abs() / _largest(gradients)).pow(1 / (self.p - 1)).copysign(gradients)
-        return direction / norm(direction, self.p).clamp(min=torch.finfo(gradients.dtype).tiny)
-
-
-def require_norm_order(p: float) -> None:
-    if not (isinstance(p, Real) and p >= 1):
-        raise InputError(f"p must be a number from 1 to infinity, got {p!r}")
-
-
-def norm(vectors: Tensor, p: float) -> Tensor:
-    """The lp norm over the last dimension, which is kept."""
-    scale = _largest(vectors)  # so that the powers neither overflow nor vanish
-    return scale.mul(torch.linalg.vector_norm(vectors / scale, p, dim=-1, keepdim=True))
-
-
-def _largest(vectors: Tensor) -> Tensor:
-    largest = vectors.abs().amax(-1, keepdim=True)
-    return largest.masked_fill(largest == 0, 1)
+    def _generalised_normal(self, cube: Tensor, noise: Noise) -> Tensor:
+        """Density proportional to exp(-|t|^p), up to a scale."""
+        if self.p in (1, 2):
+            return to_laplace(cube) if self.p == 1 else to_normal(cube)
+        return cube * noise.at(1).gamma(cube.shape[-1], 1 + 1 / self.p).pow_(1 / self.p)

@@ -1,26 +1,33 @@
-"""Adversarial training: Algorithm 1 of Piat, Fadili, Jurie and Da Veiga, with PGD as the inner solver."""
+"""Adversarial training: Algorithm 1 of Piat, Fadili, Jurie and Da Veiga."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
 import torch
+from torch import Tensor
 
-from dist_dro.attacks.pgd import pgd
-from dist_dro.errors import require_count, require_positive, require_type
+from dist_dro.attacks.pgd import into_ball, pgd
+from dist_dro.errors import InputError, require_count, require_positive, require_type
 from dist_dro.geometry.ball import Ball
+from dist_dro.geometry.extents import Bounds
 from dist_dro.objectives.base import Objective
 from dist_dro.streaming.batch import Batch, spans
 from dist_dro.streaming.engine import Plan
 
+Solver = Callable[[Callable[[Tensor, Tensor], Tensor], Tensor, Tensor, Ball], Tensor]
+
 
 @dataclass
 class Adversarial(Objective):
-    """`max over u in the ball of loss(x + u)`, as far as PGD finds it.
+    """`max over u in the ball of loss(x + u)`, as far as the inner solver finds it. That is PGD by default.
 
     Args:
         ball: Where a row may move.
         steps: PGD's steps. The iterate of highest loss is kept.
         step_size: Their length in the ball's norm. By default 2.5 radius / steps.
         random_start: Start from a uniform point of the ball, not from the row itself.
+        solver: Your own, in place of PGD. `solver(loss, x, y, ball)` gives a point for each row, which is then
+            projected on the ball; `loss(points, y)` gives their losses.
     """
 
     ball: Ball
@@ -28,6 +35,7 @@ class Adversarial(Objective):
     _: KW_ONLY
     step_size: float | None = None
     random_start: bool = False
+    solver: Solver | None = None
 
     def __post_init__(self) -> None:
         require_type("ball", self.ball, Ball, "dro.Ball(0.1)")
@@ -35,16 +43,27 @@ class Adversarial(Objective):
         if self.step_size is not None:
             require_positive("step_size", self.step_size)
 
+    @property
+    def bounds(self) -> Bounds | None:
+        return self.ball.bounds
+
     def plan(self, batch: Batch) -> Plan:
-        worst_points = torch.empty_like(batch.x)
-        for rows in spans(len(batch), batch.chunk):
-            x, y = batch.x[rows], batch.rows.y[rows].clone()
-            start = None
-            if self.random_start:
-                noise = batch.noise("start").at(batch.indices(rows) + batch.rows.start)
-                start = self.ball.sample(noise, x[0].numel()).to(x.dtype)
-            worst_points[rows], losses = pgd(
-                batch.loss, x, y, self.ball, steps=self.steps, step_size=self.step_size, start=start
-            )
-            batch.checked(losses[:, None], rows)
-        return Plan.at(worst_points)
+        search = self._by_pgd if self.solver is None else self._by_solver
+        return Plan.at(torch.cat([search(batch, rows) for rows in spans(len(batch), batch.chunk)]))
+
+    def _by_pgd(self, batch: Batch, rows: slice) -> Tensor:
+        start = batch.row_noise("start", rows) if self.random_start else None
+        x, y = batch.x[rows], batch.rows.y[rows].clone()
+        points, losses = pgd(batch.loss, x, y, self.ball, steps=self.steps, step_size=self.step_size, start=start)
+        batch.finite(losses[:, None], rows)
+        return points
+
+    def _by_solver(self, batch: Batch, rows: slice) -> Tensor:
+        assert self.solver is not None
+        x = batch.x[rows]
+        with batch.loss.replica.frozen(), torch.enable_grad():  # a solver may well call `.backward()`
+            points = self.solver(batch.loss, x.clone(), batch.rows.y[rows].clone(), self.ball)
+        if not isinstance(points, Tensor) or points.shape != x.shape:
+            raise InputError(f"the solver must return a point for each row, as a tensor of shape {list(x.shape)}")
+        batch.finite(points.reshape(len(x), -1), rows)
+        return into_ball(points.detach(), x, self.ball)

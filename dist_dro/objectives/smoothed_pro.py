@@ -2,42 +2,79 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
+import torch
 
-from dist_dro.errors import require_positive, require_type
+from dist_dro.errors import InputError, require_positive, require_type
 from dist_dro.geometry.ball import Ball
-from dist_dro.objectives.base import Objective
-from dist_dro.sampling.samplers import Sampler
-from dist_dro.streaming.batch import Batch
+from dist_dro.geometry.extents import Bounds
+from dist_dro.objectives.base import DualState, Objective
+from dist_dro.sampling.base import Sampler, Target
+from dist_dro.sampling.finite import Points
+from dist_dro.sampling.langevin import GibbsCloud
+from dist_dro.sampling.schedules import Cooling, Schedule
+from dist_dro.streaming.batch import Batch, Scan
 from dist_dro.streaming.engine import Plan, Weighing
 from dist_dro.streaming.reduce import log_mean_exp
 
 
 @dataclass
 class SmoothedPRO(Objective):
-    """`tau * log(mean over j of exp(loss(x + u_j) / tau))`, a smooth stand-in for the worst loss in the ball.
+    """`tau * log(mean over u in the ball of exp(loss(x + u) / tau))`, a smooth stand-in for the worst loss there.
 
     Args:
         ball: Where a row may move.
-        temperature: tau, in units of the loss. Near 0 gives the worst sample's loss, a large one the mean.
-        sampler: The source of the offsets u_j.
+        temperature: tau, in units of the loss. Near 0 gives the worst loss, a large one the mean.
+        sampler: The source of the offsets u: Adaptive, Uniform, Sobol, Langevin or Given.
     """
 
     ball: Ball
-    temperature: float
+    temperature: float | Schedule | Cooling
     sampler: Sampler
 
     def __post_init__(self) -> None:
         require_type("ball", self.ball, Ball, "dro.Ball(0.1)")
-        require_positive("temperature", self.temperature)
         require_type("sampler", self.sampler, Sampler, "dro.Uniform(4096)")
+        require_positive("temperature", self._temperature_at(0, self.samples))
+        if self.sampler.law is not None or isinstance(self.sampler, Points):
+            raise InputError(
+                f"smoothed PRO draws from its own ball, but {self.sampler} brings another law: "
+                "use Adaptive(), Uniform(n), Sobol(n), Langevin() or Given(offsets)"
+            )
 
     @property
     def samples(self) -> int:
-        return self.sampler.n
+        return self.sampler.count
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.samples > 1
+
+    @property
+    def bounds(self) -> Bounds | None:
+        return self.ball.bounds
+
+    def at(self, step: int, dual: DualState) -> tuple[Objective, dict[str, float]]:
+        if not (self.sampler.is_scheduled or isinstance(self.temperature, Schedule | Cooling)):
+            return self, {}
+        sampler = self.sampler.at(step)
+        temperature = self._temperature_at(step, sampler.count)
+        return SmoothedPRO(self.ball, temperature, sampler), {"temperature": temperature, "per_row": sampler.count}
+
+    def _temperature_at(self, step: int, samples: int) -> float:
+        if isinstance(self.temperature, Schedule):
+            return self.temperature(step)
+        return self.temperature(samples) if isinstance(self.temperature, Cooling) else self.temperature
 
     def plan(self, batch: Batch) -> Plan:
-        def weigh(losses: Tensor, rows: slice) -> Weighing:
-            return Weighing(*log_mean_exp(losses, self.temperature, self.samples, batch.group))
+        temperature = self._temperature_at(batch.step, self.samples)
+        cloud = self.sampler.cloud(batch, Target(temperature, self.ball))
 
-        return Plan(self.sampler.cloud(batch, self.ball), weigh)
+        def weigh(scan: Scan, rows: slice) -> Weighing:
+            if isinstance(cloud, GibbsCloud):  # drawn in proportion to their weights already
+                return Weighing(cloud.values[rows], torch.full_like(scan.losses, 1 / cloud.size))
+            scores = scan.losses
+            if cloud.log_importance is not None:
+                scores = scores.add(cloud.log_importance[rows], alpha=temperature)
+            return Weighing(*log_mean_exp(scores, temperature, cloud.size, batch.group))
+
+        return Plan(cloud, weigh)

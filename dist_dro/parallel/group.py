@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, TypeVar, cast
 
 import torch
@@ -82,6 +83,21 @@ class Group:
         with self.traffic.of(tensor):
             dist.all_gather(list(gathered), tensor.contiguous(), group=self.handle)
         return gathered
+
+    def concatenate(self, part: Tensor, counts: list[int]) -> Tensor:
+        """Every rank's part in rank order, where `counts` are their lengths."""
+        padded = part.new_zeros(max(counts), *part.shape[1:])
+        padded[: len(part)] = part
+        # As bytes, because the back ends lack some dtypes.
+        gathered = self.gather(padded.view(-1).view(torch.uint8)).view(part.dtype).view(self.size, *padded.shape)
+        return torch.cat([theirs[:count] for theirs, count in zip(gathered, counts, strict=True)])
+
+    def join_shares(self, part: Tensor, count: int) -> Tensor:
+        """All `count` items, from each rank's `share` of them."""
+        if self.size == 1:
+            return part
+        edges = [count * rank // self.size for rank in range(self.size + 1)]
+        return self.concatenate(part, [stop - start for start, stop in pairwise(edges)])
 
     def gather_objects(self, item: T) -> list[T]:
         items = [item] * self.size

@@ -64,7 +64,7 @@ class Mesh:
         own_start = sum(counts[: group.rank])
         own = slice(own_start, own_start + len(x))
         if group.size > 1 and any(counts):
-            x, y = _gather_uneven(x, counts, group), _gather_uneven(y, counts, group)
+            x, y = group.concatenate(x, counts), group.concatenate(y, counts)
         return Rows(x, y, start=sum(census.counts[:first_rank]), total=sum(census.counts), own=own)
 
 
@@ -78,11 +78,3 @@ def require_shards(sample_shards: int, ranks: int) -> None:
 def _sample_group(world: dist.ProcessGroup, shards: int) -> dist.ProcessGroup:
     own: dist.ProcessGroup = world if shards == world.size() else dist.new_subgroups(shards)[0]
     return own
-
-
-def _gather_uneven(rows: Tensor, counts: list[int], group: Group) -> Tensor:
-    padded = rows.new_zeros(max(counts), *rows.shape[1:])
-    padded[: len(rows)] = rows
-    # As bytes, because the back ends lack some dtypes.
-    gathered = group.gather(padded.view(-1).view(torch.uint8)).view(rows.dtype).view(group.size, *padded.shape)
-    return torch.cat([part[:count] for part, count in zip(gathered, counts, strict=True)])

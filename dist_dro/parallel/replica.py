@@ -50,12 +50,24 @@ class Replica:
         context: AbstractContextManager[object] = self.accelerator.autocast()
         return context
 
-    def backward(self, loss: Tensor) -> None:
-        """With accelerate's division for gradient accumulation, and its float16 loss scale."""
+    def backward(self, losses: Tensor, weights: Tensor) -> None:
+        """Of the weighted sum, with accelerate's division for gradient accumulation and its float16 loss scale."""
         if self.accelerator is None:
-            torch.autograd.backward(loss)
+            torch.autograd.backward(losses, weights)
         else:
-            self.accelerator.backward(loss)
+            self.accelerator.backward(losses, gradient=weights)
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Inside, no backward pass reaches the parameters."""
+        parameters = [parameter for parameter in self.modules.parameters() if parameter.requires_grad]
+        for parameter in parameters:
+            parameter.requires_grad_(False)
+        try:
+            yield
+        finally:
+            for parameter in parameters:
+                parameter.requires_grad_(True)
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:

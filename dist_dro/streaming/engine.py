@@ -10,11 +10,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from dist_dro.streaming.batch import Batch, Cloud, spans
-from dist_dro.streaming.reduce import Selection, select
+from dist_dro.geometry.costs import Cost
+from dist_dro.streaming.batch import Batch, Cloud, Scan, spans
+from dist_dro.streaming.selection import Selection, resampled, select
 
-_TABLE_CHUNKS = 256  # a table of losses holds this many chunks, at 8 bytes a point
-_LARGEST_TABLE = 2**25
 _GRAPH_CHUNKS = 2  # the most that one row may fill and still keep its graph
 # A scan costs about a third of a forward and backward pass, so it pays while it saves more than a third of them.
 _SCAN_PAYS_BELOW = 0.65
@@ -31,15 +30,20 @@ class Weighing:
 
 @dataclass(frozen=True)
 class Plan:
-    """Which points, and which weights: `weigh(losses, rows)` gets this rank's share of those rows' losses."""
+    """Which points, and which weights: `weigh(scan, rows)` gets this rank's share of those rows' samples."""
 
     cloud: Cloud
-    weigh: Callable[[Tensor, slice], Weighing]
+    weigh: Callable[[Scan, slice], Weighing]
+    cost: Cost | None = None
 
     @staticmethod
     def at(points: Tensor) -> "Plan":
         """The plain loss at one point for each row."""
-        return Plan(Cloud.of_one(points), lambda losses, rows: Weighing(losses[:, 0], torch.ones_like(losses)))
+        return Plan(Cloud.of_one(points), _weigh_one)
+
+
+def _weigh_one(scan: Scan, rows: slice) -> Weighing:
+    return Weighing(scan.losses[:, 0], torch.ones_like(scan.losses))
 
 
 @dataclass(frozen=True)
@@ -52,13 +56,14 @@ class Outcome:
 class Engine:
     """One step of a plan on a batch.
 
-    `backward` takes the weighted sum of a chunk's losses; without it only the values are computed.
+    `backward` takes a chunk's losses and their weights; without it only the values are computed.
     """
 
     batch: Batch
     plan: Plan
     tolerance: float
-    backward: Callable[[Tensor], None] | None
+    max_replayed: int | None
+    backward: Callable[[Tensor, Tensor], None] | None
 
     def run(self, survival: float | None) -> Outcome:
         """`survival` is the share of samples that survived the last step. It sets the speed, not the result."""
@@ -75,9 +80,11 @@ class Engine:
         if can_keep_graph and survival is not None and survival > _SCAN_PAYS_BELOW:
             process, points = self._in_one_pass, batch.chunk
         else:
-            process, points = self._scan_and_replay, min(_TABLE_CHUNKS * batch.chunk, _LARGEST_TABLE)
+            process, points = self._scan_and_replay, batch.table_points
         for rows in spans(len(batch) - done, points // share):
             outcomes.append(process(slice(done + rows.start, done + rows.stop)))
+        if len(outcomes) == 1:
+            return outcomes[0]
         return Outcome(
             {name: torch.cat([outcome.per_row[name] for outcome in outcomes]) for name in outcomes[0].per_row},
             torch.stack([outcome.survivors for outcome in outcomes]).sum(),
@@ -85,36 +92,37 @@ class Engine:
 
     def _scan_and_replay(self, rows: slice) -> Outcome:
         batch, cloud = self.batch, self.plan.cloud
-        weighing, selection = self._weigh(batch.scan(cloud, rows), rows)
+        weighing, selection = self._weigh(batch.scan(cloud, rows, self.plan.cost), rows)
         if self.backward is not None:
-            first_sample = batch.group.share(cloud.size).start
-            survivors = selection.survivors.nonzero()
+            survivors = selection.weights.nonzero()
             for chunk in spans(len(survivors), batch.chunk):
                 row, sample = survivors[chunk].unbind(1)
                 with torch.enable_grad():
-                    losses = batch.losses(cloud, row + rows.start, sample + first_sample)
-                    self.backward(losses.dot(weighing.weights[row, sample].to(losses.dtype)))
+                    losses = batch.look(cloud, row + rows.start, sample + cloud.share.start).losses
+                    self.backward(losses, selection.weights[row, sample])
         return _outcome(weighing, selection)
 
     def _in_one_pass(self, rows: slice) -> Outcome:
         """Keep the scan's graph and go backward through it, which is cheaper when most samples survive."""
         assert self.backward is not None
         batch, cloud = self.batch, self.plan.cloud
-        samples = batch.indices(batch.group.share(cloud.size))
-        if not len(samples):
+        if cloud.share.start == cloud.share.stop:
             return self._scan_and_replay(rows)
         with torch.enable_grad():
-            losses = batch.losses(cloud, batch.indices(rows)[:, None], samples[None])
-        weighing, selection = self._weigh(batch.checked(losses, rows), rows)
+            scan = batch.look(cloud, batch.indices(rows)[:, None], batch.indices(cloud.share), self.plan.cost)
+        weighing, selection = self._weigh(batch.checked(scan, rows), rows)
         with torch.enable_grad():
-            self.backward((losses * (weighing.weights * selection.survivors).to(losses.dtype)).sum())
+            self.backward(scan.losses, selection.weights)
         return _outcome(weighing, selection)
 
-    def _weigh(self, losses: Tensor, rows: slice) -> tuple[Weighing, Selection]:
-        weighing = self.plan.weigh(losses, rows)
-        if self.plan.cloud.size == 1:
+    def _weigh(self, scan: Scan, rows: slice) -> tuple[Weighing, Selection]:
+        batch, weighing = self.batch, self.plan.weigh(scan, rows)
+        if self.plan.weigh is _weigh_one:
             return weighing, Selection.of_all(weighing.weights)
-        return weighing, select(weighing.weights, self.tolerance, self.batch.group)
+        selection = select(weighing.weights, self.tolerance, batch.group)
+        if self.max_replayed is not None and self.max_replayed < self.plan.cloud.size:
+            selection = resampled(selection, self.max_replayed, batch.row_noise("replay", rows), batch.group)
+        return weighing, selection
 
 
 def _outcome(weighing: Weighing, selection: Selection) -> Outcome:
@@ -124,4 +132,4 @@ def _outcome(weighing: Weighing, selection: Selection) -> Outcome:
         "dropped_weight": selection.dropped_weight,
         **weighing.diagnostics,
     }
-    return Outcome(per_row, selection.survivors.count_nonzero())
+    return Outcome(per_row, selection.weights.count_nonzero())

@@ -24,18 +24,26 @@ class PointLoss:
     fast_elu: FastElu | None = None
 
     def __call__(self, points: Tensor, targets: Tensor) -> Tensor:
+        return self.of_output(self.output(points), targets)
+
+    def output(self, points: Tensor) -> Any:
         # Inside a caller's autocast, weights cast for the scan would be reused with no path back to the parameters.
         torch.clear_autocast_cache()
         with self.replica.autocast(), self.fast_elu or nullcontext():
             output = self.replica.model(points)
         if isinstance(output, Tensor) and output.dtype in (torch.float16, torch.bfloat16):
-            output = output.float()  # a 16-bit loss is coarser than the usual temperatures
-        losses = self.loss_fn(output, targets)
-        count = len(points)
-        if not isinstance(losses, Tensor) or losses.shape not in ((count,), (count, 1)):
-            got = f"shape {list(losses.shape)}" if isinstance(losses, Tensor) else f"a {type(losses).__name__}"
-            raise InputError(
-                f"loss_fn must return one loss per row, but gave {got} for {count} rows: "
-                "use reduction='none' in place of a mean, and sum over all dimensions but the first"
-            )
-        return losses.reshape(count)
+            return output.float()  # a 16-bit loss is coarser than the usual temperatures
+        return output
+
+    def of_output(self, output: Any, targets: Tensor) -> Tensor:
+        return one_per_row("loss_fn", self.loss_fn(output, targets), targets.shape[0])
+
+
+def one_per_row(name: str, values: object, count: int) -> Tensor:
+    if not isinstance(values, Tensor) or values.shape not in ((count,), (count, 1)):
+        got = f"shape {list(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
+        raise InputError(
+            f"{name} must return one {name.removesuffix('_fn')} per row, but gave {got} for {count} rows: "
+            "use reduction='none' in place of a mean, and sum over all dimensions but the first"
+        )
+    return values if values.ndim == 1 else values[:, 0]

@@ -1,0 +1,92 @@
+"""Unit coordinates around rows, so that samplers and attacks need not know of radii, fixed features or bounds."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from dist_dro.geometry.extents import Bounds, Extent, limits, per_value
+
+Index = Tensor | slice
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A unit offset u stands for the point `centre + scale * u`, clipped to the bounds.
+
+    u has `size` coordinates, one for each value of a row that may move. `rows` picks rows, and broadcasts
+    against the leading dimensions of the offsets.
+    """
+
+    x: Tensor  # [rows, *row shape]
+    centres: Tensor  # [rows, size], like the scales and the bounds
+    scales: Tensor | float
+    bounds: tuple[Tensor, Tensor] | None
+    movable: Tensor | None  # the places in a flat row that the coordinates move; None for all
+
+    @staticmethod
+    def around(x: Tensor, scale: Extent, bounds: Bounds | None, mean: Extent | None = None) -> "Frame":
+        """Centred on the rows, or on `mean`."""
+        values = x.reshape(len(x), -1)
+        movable: Tensor | None = None
+        scales = per_value("the radius or scale", scale, x) if isinstance(scale, list) else scale
+        if isinstance(scales, Tensor) and scales.any() and not scales.all():
+            movable = scales.nonzero()[:, 0]
+        places = slice(None) if movable is None else movable
+        centres = (values if mean is None else per_value("the mean", mean, x).expand_as(values))[:, places]
+        if isinstance(scales, Tensor):
+            scales = scales[places].expand_as(centres)
+        if bounds is None:
+            return Frame(x, centres, scales, None, movable)
+        lower, upper = limits(bounds, x)  # a row that rounding put outside them stays where it is
+        return Frame(x, centres, scales, (lower.minimum(values)[:, places], upper.maximum(values)[:, places]), movable)
+
+    @property
+    def size(self) -> int:
+        return self.centres.shape[1]
+
+    def fitted(self) -> "Frame":
+        """The frame whose unit cube is the part of this one's that lies within the bounds."""
+        if self.bounds is None:
+            return self
+        lower = self.bounds[0].maximum(self.centres - self.scales)
+        upper = self.bounds[1].minimum(self.centres + self.scales)
+        return replace(self, centres=(lower + upper) / 2, scales=(upper - lower) / 2, bounds=(lower, upper))
+
+    def points(self, rows: Index, units: Tensor) -> Tensor:
+        centres, units = self.centres[rows], units.to(self.x.dtype)
+        if isinstance(self.scales, Tensor):
+            points = torch.addcmul(centres, self.scales[rows], units)
+        else:
+            points = torch.add(centres, units, alpha=self.scales)
+        if self.bounds is not None:
+            points = points.clamp_(self.bounds[0][rows], self.bounds[1][rows])
+        if self.movable is not None:
+            whole = self.x.reshape(len(self.x), -1)[rows].expand(*points.shape[:-1], -1)
+            points = whole.index_copy(-1, self.movable, points)
+        return points.reshape(*points.shape[:-1], *self.x.shape[1:])
+
+    def units(self, points: Tensor) -> Tensor:
+        """The offsets of one point for each row."""
+        return self._in_units(self._movable_values(points))
+
+    def slopes(self, rows: Index, gradients: Tensor) -> Tensor:
+        """From gradients at `[count, *row shape]` points to gradients in unit coordinates."""
+        return self._movable_values(gradients) * (self.scales[rows] if isinstance(self.scales, Tensor) else self.scales)
+
+    def confined(self, rows: Index, units: Tensor) -> Tensor:
+        """The offsets of the same points that need no clipping."""
+        return units if self.bounds is None else units.clamp(*(side[rows] for side in self.unit_bounds))
+
+    @cached_property
+    def unit_bounds(self) -> tuple[Tensor, Tensor]:
+        assert self.bounds is not None
+        return self._in_units(self.bounds[0]), self._in_units(self.bounds[1])
+
+    def _in_units(self, values: Tensor) -> Tensor:
+        return ((values - self.centres) / self.scales).nan_to_num_(0)  # 0 / 0 where the radius is 0
+
+    def _movable_values(self, points: Tensor) -> Tensor:
+        values = points.reshape(len(points), -1)
+        return values if self.movable is None else values[:, self.movable]

@@ -1,0 +1,144 @@
+"""The two ways to find each row's eta."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from math import isfinite
+
+import torch
+from torch import Tensor
+
+from dist_dro.errors import InputError, require_count, require_positive
+from dist_dro.geometry.costs import Cost
+from dist_dro.objectives.sinkhorn.divergences import Divergence
+from dist_dro.objectives.sinkhorn.dual import Dual, Sample, solve
+from dist_dro.sampling.base import MAX_SAMPLES, PlainSampler, Sampler
+from dist_dro.streaming.batch import Batch, Scan, spans
+
+DualOfRows = Callable[[Sample, slice], Dual]
+
+
+@dataclass(frozen=True)
+class InnerProblem:
+    batch: Batch
+    sampler: Sampler
+    divergence: Divergence
+    cost: Cost
+    penalty: float
+    temperature: float  # lambda * eps
+
+    def scores(self, scan: Scan) -> Tensor:
+        """`(loss - lambda * cost) / (lambda * eps)`."""
+        assert scan.costs is not None
+        return scan.losses.sub(scan.costs, alpha=self.penalty).div_(self.temperature)
+
+    def solve(self, sample: Sample) -> Dual:
+        resolution = torch.finfo(torch.promote_types(self.batch.x.dtype, torch.float32)).eps
+        return solve(sample, self.divergence, resolution)
+
+
+class InnerSolver(ABC):
+    @abstractmethod
+    def prepare(self, problem: InnerProblem) -> DualOfRows:
+        """Do any work that comes before the outer sample, and say how that sample is then weighed."""
+
+
+@dataclass
+class Exact(InnerSolver):
+    """Solve for eta on the outer sample itself, to machine precision and with no further pass through the model."""
+
+    def prepare(self, problem: InnerProblem) -> DualOfRows:
+        return lambda sample, rows: problem.solve(sample)
+
+
+@dataclass
+class NestedSGD(InnerSolver):
+    """Algorithm 2 of the Nested-SGD poster: SGD on each row's eta, keeping the iterate of smallest gradient.
+
+    The sampler's n is B1, the fresh samples of the outer gradient.
+
+    Args:
+        steps: D, the inner steps.
+        samples: B2, the fresh samples that each of them draws.
+        start: eta_0, in units of the loss. By default each row starts at the best eta for its D * B2 inner samples.
+        step_size: alpha, in units of the loss. By default the inverse of the row's curvature in eta, and from the
+            default start that divided by D + d + 1 at step d.
+    """
+
+    steps: int
+    samples: int
+    _: KW_ONLY
+    start: float | None = None
+    step_size: float | None = None
+
+    def __post_init__(self) -> None:
+        require_count("steps", self.steps)
+        require_count("samples", self.samples)
+        require_count("steps * samples", self.steps * self.samples, most=MAX_SAMPLES)
+        if self.start is not None and not isfinite(self.start):
+            raise InputError(f"start must be finite, got {self.start!r}")
+        if self.step_size is not None:
+            require_positive("step_size", self.step_size)
+
+    def prepare(self, problem: InnerProblem) -> DualOfRows:
+        batch, divergence = problem.batch, problem.divergence
+        assert isinstance(problem.sampler, PlainSampler)
+        # The losses do not depend on eta, so one scan serves all D steps.
+        cloud = problem.sampler.batches(batch, self.steps, self.samples)
+        # No sample of n can have a density ratio over n. Beyond that f* goes on straight, and nothing overflows.
+        ceiling = divergence.argument_of(cloud.size + problem.sampler.count)
+        largest_share = self.steps * -(-self.samples // batch.group.size)
+        etas = torch.cat(
+            [
+                self._descend(problem, problem.scores(batch.scan(cloud, rows, problem.cost)), ceiling)
+                for rows in spans(len(batch), batch.table_points // largest_share)
+            ]
+        )
+
+        def dual_of(sample: Sample, rows: slice) -> Dual:
+            arguments = sample.scores - etas[rows, None]
+            capped = arguments.clamp(max=ceiling)
+            dual = Dual.at(etas[rows], capped, divergence.ratio(capped), sample, divergence)
+            dual.conjugates.addcmul_(dual.weights, arguments - capped)
+            return dual
+
+        return dual_of
+
+    def _descend(self, problem: InnerProblem, scores: Tensor, ceiling: float) -> Tensor:
+        """In units of lambda * eps, for all of these rows at once."""
+        group = problem.batch.group
+        eta, strides = self._start_and_strides(problem, Sample(scores, self.steps * self.samples, group))
+        batches = scores.view(len(scores), scores.shape[1] // self.steps, self.steps).unbind(2)
+        iterates, gradients = [], []
+        for step, (fresh, stride) in enumerate(zip(batches, strides, strict=True)):
+            total = group.sum(problem.divergence.ratio((fresh - eta).clamp_(max=ceiling)).sum(1, keepdim=True))
+            iterates.append(eta)
+            gradients.append(torch.rsub(total, 1, alpha=1 / self.samples))
+            if step < self.steps - 1:
+                eta = torch.addcmul(eta, stride, gradients[-1], value=-1)
+        # Rounded, so that equal gradients stay equal whatever the order in which the ranks summed them.
+        smallest = torch.cat(gradients, 1).abs_().round_(decimals=10).argmin(1, keepdim=True)
+        return torch.cat(iterates, 1).gather(1, smallest)[:, 0]
+
+    def _start_and_strides(self, problem: InnerProblem, pooled: Sample) -> tuple[Tensor, tuple[Tensor, ...]]:
+        def constant(value: float) -> Tensor:
+            return pooled.scores.new_full((len(pooled.scores), 1), value / problem.temperature)
+
+        if self.start is not None and self.step_size is not None:
+            return constant(self.start), (constant(self.step_size),) * self.steps
+        best = problem.solve(pooled).eta[:, None]
+        if self.step_size is not None:
+            return best, (constant(self.step_size),) * self.steps
+        newton = _inverse_curvature(pooled, best, problem.divergence)[:, None]
+        if self.start is not None:
+            return constant(self.start), (newton,) * self.steps
+        # The start is worth D batches, and these steps keep eta the running mean of what it has seen.
+        return best, (newton / problem.batch.indices(slice(self.steps + 1, 2 * self.steps + 1))).split(1, dim=1)
+
+
+def _inverse_curvature(sample: Sample, eta: Tensor, divergence: Divergence) -> Tensor:
+    """Where f* has kinks or is nearly straight, the mean excess of the weighted scores over eta stands in."""
+    arguments = sample.scores - eta
+    ratios, slopes = divergence.ratio_and_slope(arguments)
+    curvature, excess = sample.means(slopes, ratios * arguments.relu_())
+    return torch.where(curvature > 0, torch.minimum(curvature.reciprocal(), excess + 4), excess)

@@ -1,0 +1,177 @@
+"""Importance sampling around the loss's peaks."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from dist_dro.errors import InputError, require_count, require_type
+from dist_dro.geometry.frame import Frame
+from dist_dro.geometry.laws import Law
+from dist_dro.noise import Noise
+from dist_dro.sampling.base import Sampler, Target
+from dist_dro.sampling.monte_carlo import MonteCarlo
+from dist_dro.sampling.schedules import Schedule, count_at
+from dist_dro.sampling.terrain import Peaks, Terrain, terrain_of
+from dist_dro.streaming.batch import Batch, Cloud, spans
+from dist_dro.streaming.slopes import uphill, with_slopes
+
+_LEAST_BUDGET, _MOST_BUDGET = 8, 10**6  # the draws are kept, for all rows
+_DENSITY_VALUES = 2**21  # the most that one evaluation of the proposal's density holds
+
+
+@dataclass(frozen=True)
+class Effort:
+    """A row's budget, divided. A gradient counts as two evaluations."""
+
+    probes: int
+    starts: int
+    steps: int
+    draws: int
+
+    @staticmethod
+    def of(budget: int) -> "Effort":
+        starts = max(1, round((budget / 4) ** (1 / 3) - 0.2))
+        steps = max(1, round(math.log2(budget)) - 2)
+        climbing = 2 * starts * (steps + 1)
+        draws = max(starts, (budget - climbing) * budget // (budget + 120) * 9 // 10)
+        return Effort(max(starts, budget - climbing - draws - 1), starts, steps, draws)
+
+
+@dataclass
+class Adaptive(Sampler):
+    """Look at a few points, climb from the best, and draw around the peaks found, with importance weights.
+
+    Some draws come from the law itself, so the estimate converges to the true objective as the budget grows.
+
+    Args:
+        budget: About how many evaluations of the model each row gets. A gradient counts as two.
+        reference: For Sinkhorn DRO: nu, as a Gaussian, a Laplace or a Uniform with a ball. Its n plain draws
+            are added to the adaptive ones.
+    """
+
+    budget: int | Schedule = 32
+    reference: Sampler | None = None
+
+    def __post_init__(self) -> None:
+        require_count("budget", count_at(self.budget, 0), least=_LEAST_BUDGET, most=_MOST_BUDGET)
+        if self.reference is not None:
+            require_type("reference", self.reference, MonteCarlo, "dro.Gaussian(8, std=0.1)")
+            require_count("the reference's n", self.reference.count, most=_MOST_BUDGET)
+            if self.reference.law is None:
+                raise InputError("the reference needs a law of its own: give it a ball")
+
+    @property
+    def effort(self) -> Effort:
+        return Effort.of(count_at(self.budget, 0))
+
+    @property
+    def plain_draws(self) -> int:
+        return max(1, self.effort.draws // 8) if self.reference is None else self.reference.count
+
+    @property
+    def count(self) -> int:
+        return self.plain_draws + self.effort.draws
+
+    @property
+    def law(self) -> Law | None:
+        return None if self.reference is None else self.reference.law
+
+    @property
+    def is_scheduled(self) -> bool:
+        return isinstance(self.budget, Schedule) or bool(self.reference and self.reference.is_scheduled)
+
+    def at(self, step: int) -> Self:
+        return replace(self, budget=count_at(self.budget, step), reference=self.reference and self.reference.at(step))
+
+    def cloud(self, batch: Batch, target: Target) -> Cloud:
+        law = self.law or target.ball
+        assert law is not None
+        search = _Search(batch, target, law, law.frame(batch.x), terrain_of(law), self.effort)
+        return search.draws(search.peaks(search.starts()), self.plain_draws)
+
+
+@dataclass(frozen=True)
+class _Search:
+    """One step's work. The ranks split the probes, then the climbs, then the draws."""
+
+    batch: Batch
+    target: Target
+    law: Law
+    frame: Frame
+    terrain: Terrain
+    effort: Effort
+
+    def starts(self) -> Tensor:
+        """`[rows, starts, size]`: each row's highest probes."""
+        batch, count = self.batch, self.effort.probes
+        units = self.terrain.probe(batch.noise("probes").at(batch.indices(slice(0, count))), self.frame.size)
+        cloud = Cloud(count, batch.group.share(count), lambda rows, samples: self.frame.points(rows, units[samples]))
+        scan = batch.scan(cloud, slice(0, len(batch)), self.target.cost)
+        scores = scan.losses if scan.costs is None else scan.losses - self.target.penalty * scan.costs
+        heights = batch.group.join_shares(scores.T, count).T / self.target.temperature + self.terrain.log_prior(units)
+        return units[heights.argsort(dim=1, descending=True, stable=True)[:, : self.effort.starts]]
+
+    def peaks(self, starts: Tensor) -> Peaks:
+        batch, size = self.batch, self.frame.size
+        starts = starts.flatten(0, 1)
+        climbers = batch.indices(batch.group.share(len(starts)))
+        found = starts.new_empty(len(climbers), 2 * size + 1, dtype=torch.float64)
+        for some in spans(len(climbers), batch.chunk):
+            found[some] = self._climb(starts[climbers[some]], climbers[some] // self.effort.starts)
+        found = batch.group.join_shares(found, len(starts)).view(len(batch), self.effort.starts, -1)
+        return Peaks(*found.split([size, size, 1], dim=2))
+
+    def _climb(self, starts: Tensor, rows: Tensor) -> Tensor:
+        """Each climber's highest iterate, the slopes there, and the largest curvature on its trail."""
+        batch, target, frame, targets = self.batch, self.target, self.frame, self.batch.rows.y[rows]
+        trail: list[tuple[Tensor, Tensor, Tensor]] = []
+
+        def slopes_at(units: Tensor) -> Tensor:
+            points = frame.points(rows, units)
+            scores, gradients = uphill(batch.loss, points, targets)
+            if (cost := target.cost) is not None:
+                costs, pull = with_slopes(lambda moving: cost(batch.x[rows], moving).reshape(-1), points)
+                scores, gradients = scores - target.penalty * costs, gradients - target.penalty * pull
+            slopes = frame.slopes(rows, gradients).div_(target.temperature).nan_to_num_(0)
+            trail.append((units, scores, slopes))
+            return slopes
+
+        self.terrain.climb(slopes_at, starts, self.effort.steps)
+        # The latest first: where the loss has underflowed to a tie, it is the highest.
+        units, scores, slopes = (torch.stack(column[::-1], 1).double() for column in zip(*trail, strict=True))
+        batch.faults.index_add_(0, rows, scores.sum(1) * 0)
+        best = (scores / target.temperature + self.terrain.log_prior(units)).argmax(1)
+        turns, moves = (torch.linalg.vector_norm(values.diff(dim=1), dim=2) for values in (slopes, units))
+        curvature = (turns / moves.clamp_(min=1e-4)).amax(1, keepdim=True)
+        return torch.cat([torch.cat([units, slopes], 2)[batch.indices(slice(0, len(rows))), best], curvature], 1)
+
+    def draws(self, peaks: Peaks, plain: int) -> Cloud:
+        """The peaks take turns, and the last `plain` draws are the law's own. Weights follow the whole mixture."""
+        batch, size, near, starts = self.batch, self.frame.size, self.effort.draws, self.effort.starts
+        count = near + plain
+        share = batch.group.share(count)
+        noise = Noise(batch.noise("samples").keys, torch.float64)
+        turns = [len(range(start, near, starts)) for start in range(starts)]
+        log_shares = peaks.centres.new_tensor([math.log(turn / count) for turn in turns])
+        every_peak = Peaks(peaks.centres[:, None], peaks.slopes[:, None], peaks.curvatures[:, None])
+        units = peaks.centres.new_empty(len(batch), share.stop - share.start, size)
+        log_importance = units.new_empty(units.shape[:2])
+        for some in spans(units.shape[1], _DENSITY_VALUES // peaks.centres.numel()):
+            first, last = share.start + some.start, share.start + some.stop
+            edge = min(max(near, first), last)
+            samples = batch.indices(slice(first, edge))
+            theirs = Peaks(*(part[:, samples % starts] for part in vars(peaks).values()))
+            drawn = self.terrain.draw(theirs, noise.at(samples))
+            plain_drawn = self.law.draw(noise.at(batch.indices(slice(edge, last))), size)
+            units[:, some] = torch.cat([drawn, plain_drawn.expand(len(batch), -1, -1)], 1)
+            mixture = (self.terrain.log_ratio(every_peak, units[:, some, None]) + log_shares).logsumexp(2)
+            log_importance[:, some] = -torch.logaddexp(mixture, mixture.new_tensor(math.log(plain / count)))
+        return Cloud(
+            count,
+            share,
+            lambda rows, samples: self.frame.points(rows, units[rows, samples - share.start]),
+            log_importance,
+        )

@@ -1,0 +1,82 @@
+"""Langevin chains, which draw from the distribution that smoothed PRO's weights describe."""
+
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+
+from dist_dro.errors import require_count, require_positive
+from dist_dro.geometry.frame import Frame
+from dist_dro.geometry.norms import project
+from dist_dro.sampling.base import Sampler, Target
+from dist_dro.streaming.batch import Batch, Cloud, spans
+from dist_dro.streaming.slopes import uphill
+
+_MOST_CHAINS = 10**5  # their end points are kept
+
+
+@dataclass(frozen=True, kw_only=True)
+class GibbsCloud(Cloud):
+    """Points of density proportional to exp(loss / temperature), and the objective as their chains measured it."""
+
+    values: Tensor  # [rows]
+
+
+@dataclass
+class Langevin(Sampler):
+    """Projected, unadjusted Langevin chains, cooled from the uniform law down to the objective's temperature.
+
+    The gradient is the mean over their end points, and the value comes from thermodynamic integration along the
+    way. Both have a bias, which goes as `step_size` shrinks and `steps * step_size` grows.
+
+    Args:
+        n: Chains for each row.
+        steps: The steps of each.
+        step_size: The longest move that the gradient makes, as a share of the radius.
+    """
+
+    n: int = 4
+    steps: int = 20
+    _: KW_ONLY
+    step_size: float = 0.3
+
+    def __post_init__(self) -> None:
+        require_count("the number of chains n", self.n, most=_MOST_CHAINS)
+        require_count("steps", self.steps)
+        require_positive("step_size", self.step_size)
+
+    @property
+    def count(self) -> int:
+        return self.n
+
+    def cloud(self, batch: Batch, target: Target) -> Cloud:
+        assert target.ball is not None
+        frame, share = target.ball.frame(batch.x), batch.group.share(self.n)
+        rows, chains = torch.cartesian_prod(batch.indices(slice(0, len(batch))), batch.indices(share)).unbind(1)
+        ends, values = batch.x.new_empty(len(rows), frame.size), batch.x.new_empty(len(rows), dtype=torch.float64)
+        for some in spans(len(rows), batch.chunk):
+            ends[some], values[some] = self._run(batch, target, frame, rows[some], chains[some])
+        width = share.stop - share.start
+        ends, values = ends.view(len(batch), width, frame.size), values.view(len(batch), width)
+        means = batch.group.sum(batch.finite(values, slice(None)).sum(1)) / self.n
+        return GibbsCloud(
+            self.n, share, lambda rows, samples: frame.points(rows, ends[rows, samples - share.start]), values=means
+        )
+
+    def _run(self, batch: Batch, target: Target, frame: Frame, rows: Tensor, chains: Tensor) -> tuple[Tensor, Tensor]:
+        assert target.ball is not None
+        noise, targets = batch.noise("langevin").at(rows + batch.rows.start).at(chains), batch.rows.y[rows]
+        units = target.ball.draw(noise.at(0), frame.size)
+        steepness, value = units.new_zeros(len(rows), 1), units.new_zeros(len(rows), dtype=torch.float64)
+        for step in range(1, self.steps + 1):
+            # The objective is the integral, over the coldness from 0 to 1, of the mean loss at that coldness.
+            coldness, before = (step / self.steps) ** 2, ((step - 1) / self.steps) ** 2
+            losses, gradients = uphill(batch.loss, frame.points(rows, units), targets)
+            value += (coldness - before) * losses
+            drift = frame.slopes(rows, gradients).nan_to_num_(0, 0, 0) * (coldness / target.temperature)
+            steepness = torch.maximum(steepness, drift.abs().amax(1, keepdim=True))
+            # Where the loss is flat the noise sets the pace, and it too should move by about step_size.
+            time = self.step_size / steepness.clamp(min=2 / self.step_size)
+            moved = units + time * drift + (2 * time).sqrt() * noise.at(step).normal(frame.size)
+            units = project(moved, target.ball.p)
+        return units, value

@@ -1,0 +1,155 @@
+"""Independent draws from a law."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Self
+
+from torch import Tensor
+
+from dist_dro.errors import require_type
+from dist_dro.geometry.ball import Ball
+from dist_dro.geometry.extents import Bounds, Extent, as_bounds, as_extent, as_scale
+from dist_dro.geometry.frame import Frame
+from dist_dro.geometry.laws import Bell, Law
+from dist_dro.noise import Noise
+from dist_dro.sampling.base import MAX_SAMPLES, PlainSampler, Target, interleaved_share, require_samples
+from dist_dro.sampling.schedules import Schedule, count_at
+from dist_dro.streaming.batch import Batch, Cloud
+
+_KEPT_VALUES = 2**22  # shared offsets up to this many values are made once a step, more as they are needed
+
+
+@dataclass
+class MonteCarlo(PlainSampler):
+    n: int | Schedule
+    _: KW_ONLY
+    per_row: bool = False
+    fresh: bool = True
+
+    def __post_init__(self) -> None:
+        require_samples(self.count)
+
+    @property
+    def count(self) -> int:
+        return count_at(self.n, 0)
+
+    @property
+    def is_scheduled(self) -> bool:
+        return isinstance(self.n, Schedule)
+
+    def at(self, step: int) -> Self:
+        return replace(self, n=count_at(self.n, step)) if self.is_scheduled else self
+
+    def cloud(self, batch: Batch, target: Target) -> Cloud:
+        law, noise = self.law or target.ball, batch.noise("samples", fresh=self.fresh)
+        assert law is not None
+        return self._draws(batch, law, noise, self.count, batch.group.share(self.count))
+
+    def batches(self, batch: Batch, count: int, size: int) -> Cloud:
+        assert self.law is not None
+        return self._draws(batch, self.law, batch.noise("inner"), count * size, interleaved_share(batch, count, size))
+
+    def _draws(self, batch: Batch, law: Law, noise: Noise, n: int, share: slice) -> Cloud:
+        frame = law.frame(batch.x)
+        if not self.per_row:
+            return shared_cloud(batch, frame, n, share, lambda samples: law.draw(noise.at(samples), frame.size))
+
+        def points(rows: Tensor, samples: Tensor) -> Tensor:
+            # Keyed by the sample and the row's place in the global batch.
+            sources = noise.at((samples + batch.rows.start * MAX_SAMPLES).add(rows, alpha=MAX_SAMPLES))
+            return frame.points(rows, law.draw(sources, frame.size))
+
+        return Cloud(n, share, points)
+
+
+@dataclass
+class Uniform(MonteCarlo):
+    """Independent uniform draws from a ball.
+
+    Args:
+        n: N, the number of samples for each row.
+        ball: For Sinkhorn DRO, whose nu is then uniform on it. Smoothed PRO brings its own.
+        per_row: Give each row its own draws. By default the rows of a batch share them, as in the paper.
+        fresh: Draw again at each step (the paper's Algorithm 3), or once for the whole run (Algorithm 2).
+    """
+
+    ball: Ball | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ball is not None:
+            require_type("ball", self.ball, Ball, "dro.Ball(0.1)")
+
+    @property
+    def law(self) -> Ball | None:
+        return self.ball
+
+
+@dataclass
+class Gaussian(MonteCarlo):
+    """Draws from nu = N(x, std^2) around each row x, or from one Gaussian for all rows.
+
+    Args:
+        n: N, the number of samples for each row.
+        std: One number, or an array that broadcasts to a row, in which 0 marks a feature that may not move.
+        mean: The centre for all rows. By default each row is its own.
+        bounds: (lower, upper), to which the points are clipped.
+        per_row: Give each row its own draws.
+        fresh: Draw again at each step, or once for the whole run.
+    """
+
+    std: Extent
+    _: KW_ONLY
+    mean: Extent | None = None
+    bounds: Bounds | None = None
+    per_row: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.std, self.mean, self.bounds = _checked("std", self.std, self.mean, self.bounds)
+
+    @property
+    def law(self) -> Bell:
+        return Bell(2, self.std, self.mean, self.bounds)
+
+
+@dataclass
+class Laplace(MonteCarlo):
+    """Draws from the nu whose density is proportional to exp(-||(xi - x) / scale||_1) around each row x.
+
+    Args:
+        n: N, the number of samples for each row.
+        scale: One number, or an array that broadcasts to a row, in which 0 marks a feature that may not move.
+        mean: The centre for all rows. By default each row is its own.
+        bounds: (lower, upper), to which the points are clipped.
+        per_row: Give each row its own draws.
+        fresh: Draw again at each step, or once for the whole run.
+    """
+
+    scale: Extent
+    _: KW_ONLY
+    mean: Extent | None = None
+    bounds: Bounds | None = None
+    per_row: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.scale, self.mean, self.bounds = _checked("scale", self.scale, self.mean, self.bounds)
+
+    @property
+    def law(self) -> Bell:
+        return Bell(1, self.scale, self.mean, self.bounds)
+
+
+def shared_cloud(batch: Batch, frame: Frame, n: int, share: slice, units: Callable[[Tensor], Tensor]) -> Cloud:
+    """The same offsets, `units(samples)`, around every row."""
+    if n * frame.size > _KEPT_VALUES * batch.group.size:
+        return Cloud(n, share, lambda rows, samples: frame.points(rows, units(samples)))
+    kept = units(batch.indices(share))
+    return Cloud(n, share, lambda rows, samples: frame.points(rows, kept[samples - share.start]))
+
+
+def _checked(
+    name: str, scale: Extent, mean: Extent | None, bounds: Bounds | None
+) -> tuple[Extent, Extent | None, Bounds | None]:
+    return as_scale(name, scale), None if mean is None else as_extent("mean", mean), as_bounds(bounds)

@@ -1,0 +1,55 @@
+"""Scrambled Sobol points."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+from torch.quasirandom import SobolEngine
+
+from dist_dro.errors import InputError
+from dist_dro.noise import to_signed
+from dist_dro.sampling.base import Target
+from dist_dro.sampling.monte_carlo import Uniform, shared_cloud
+from dist_dro.streaming.batch import Batch, Cloud
+
+
+@dataclass
+class Sobol(Uniform):
+    """Uniform points of a ball that cover it more evenly than independent ones. A power of 2 is the best n.
+
+    Args:
+        n: N, the number of samples for each row.
+        ball: For Sinkhorn DRO, whose nu is then uniform on it. Smoothed PRO brings its own.
+        per_row: Shift the points afresh for each row.
+        fresh: Shift them afresh at each step, or once for the whole run.
+    """
+
+    def cloud(self, batch: Batch, target: Target) -> Cloud:
+        ball = self.ball or target.ball
+        assert ball is not None
+        frame, n, noise = ball.frame(batch.x), self.count, batch.noise("samples", fresh=self.fresh)
+        if frame.size >= SobolEngine.MAXDIM:
+            raise InputError(f"Sobol points have under {SobolEngine.MAXDIM:,} dimensions, and a row has {frame.size:,}")
+        directions = _directions(frame.size + 1, batch.seed, batch.x.device)
+
+        def units(samples: Tensor, place: Tensor | int = 0) -> Tensor:
+            # Sample j is the XOR of the direction numbers at j's bits, so any rank can make any one.
+            words = directions.new_zeros(*samples.shape, frame.size + 1)
+            for bit in range((n - 1).bit_length()):
+                words ^= directions[bit] * (samples[..., None] >> bit & 1).int()
+            source = noise.at(place)
+            cube = to_signed(words ^ source.at(0).words(frame.size + 1), noise.dtype)
+            return ball.draw(source.at(1).at(samples), frame.size, cube)
+
+        share = batch.group.share(n)
+        if self.per_row:
+            return Cloud(n, share, lambda rows, samples: frame.points(rows, units(samples, rows + batch.rows.start)))
+        return shared_cloud(batch, frame, n, share, units)
+
+
+@lru_cache(maxsize=4)
+def _directions(size: int, seed: int, device: torch.device) -> Tensor:
+    """`[bits, size]` words, under Matousek's linear scrambling."""
+    numbers = SobolEngine(size, scramble=True, seed=seed).sobolstate.T << (32 - SobolEngine.MAXBIT)
+    return numbers.to(torch.int32).contiguous().to(device)

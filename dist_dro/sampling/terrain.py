@@ -1,0 +1,191 @@
+"""For each law: where adaptive sampling starts, how it climbs, and what it draws around a peak.
+
+All is in unit coordinates, and heights are the integrand's logarithm: scores divided by the temperature.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dist_dro.geometry.ball import Ball
+from dist_dro.geometry.laws import Bell, Law
+from dist_dro.geometry.norms import dual_order, norm, steepest
+from dist_dro.noise import Noise
+
+Slopes = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """Where climbs ended, in float64. The leading dimensions are the same for all three."""
+
+    centres: Tensor  # [..., size]
+    slopes: Tensor  # [..., size]
+    curvatures: Tensor  # [..., 1]
+
+
+class Terrain(ABC):
+    @abstractmethod
+    def probe(self, noise: Noise, size: int) -> Tensor:
+        """Points that are worth a look as starts."""
+
+    @abstractmethod
+    def climb(self, slopes_at: Slopes, units: Tensor, steps: int) -> None:
+        """Call `slopes_at`, which keeps the trail, on `[climbers, size]` starts and on `steps` further iterates."""
+
+    @abstractmethod
+    def draw(self, peaks: Peaks, noise: Noise) -> Tensor:
+        """One point from the proposal around each peak."""
+
+    @abstractmethod
+    def log_ratio(self, peaks: Peaks, units: Tensor) -> Tensor:
+        """log(the proposal's density / the law's) at these points."""
+
+    def log_prior(self, units: Tensor) -> Tensor | float:
+        """What the law itself adds to the height."""
+        return 0.0
+
+
+def terrain_of(law: Law) -> Terrain:
+    if isinstance(law, Bell):
+        return _Open(law)
+    assert isinstance(law, Ball)
+    return {math.inf: _Cube, 2: _Round}.get(law.p, _AnyBall)(law)
+
+
+@dataclass(frozen=True)
+class _AnyBall(Terrain):
+    """Around a peak it draws from a copy of the ball shrunk towards that peak, which convexity keeps inside."""
+
+    ball: Ball
+
+    def probe(self, noise: Noise, size: int) -> Tensor:
+        return steepest(noise.signed(size), self.ball.p)  # extreme points, where a linear loss peaks
+
+    def climb(self, slopes_at: Slopes, units: Tensor, steps: int) -> None:
+        """Frank-Wolfe steps: all the way to the best point of the linearised loss, then half as far at each turn."""
+        slopes, pace, heading = slopes_at(units), torch.ones_like(units[:, :1]), None
+        for _ in range(steps):
+            if heading is not None:
+                pace = torch.where(self._along(heading, slopes) < 0, pace / 2, pace)
+            heading = steepest(slopes, self.ball.p) - units
+            units = torch.addcmul(units, pace, heading)
+            slopes = slopes_at(units)
+
+    def _along(self, heading: Tensor, slopes: Tensor) -> Tensor:
+        return (heading * slopes).sum(1, keepdim=True)
+
+    def draw(self, peaks: Peaks, noise: Noise) -> Tensor:
+        shrinkings = self._shrinkings(peaks)
+        choice = (noise.at(0).keys % shrinkings.shape[-1]).expand(shrinkings.shape[:-1])
+        inside = self.ball.draw(noise.at(1), peaks.centres.shape[-1])
+        return torch.lerp(peaks.centres, inside, shrinkings.gather(-1, choice[..., None]))
+
+    def log_ratio(self, peaks: Peaks, units: Tensor) -> Tensor:
+        shrinkings, centres = self._shrinkings(peaks), peaks.centres[..., None, :]
+        reach = norm(centres + (units[..., None, :] - centres) / shrinkings[..., None], self.ball.p)[..., 0]
+        log_ratios = torch.where(reach <= 1 + 1e-7, -units.shape[-1] * shrinkings.log(), -math.inf)
+        return log_ratios.logsumexp(-1) - math.log(shrinkings.shape[-1])
+
+    def _shrinkings(self, peaks: Peaks) -> Tensor:
+        """Four sizes, around the one at which the gain in volume balances the fall in height."""
+        size = peaks.centres.shape[-1]
+        fall = norm(peaks.slopes, dual_order(self.ball.p)) / size + (peaks.curvatures / size).sqrt() / 2
+        spread = peaks.centres.new_tensor([-1, 0, 1, 2]).div_(math.sqrt(size)).exp_()
+        return (spread / fall).clamp_(1e-8, 1)
+
+
+class _Cube(_AnyBall):
+    """Coordinates turn on their own, and are drawn from truncated Laplace laws: exact for a linear loss."""
+
+    def _along(self, heading: Tensor, slopes: Tensor) -> Tensor:
+        return heading * slopes
+
+    def draw(self, peaks: Peaks, noise: Noise) -> Tensor:
+        rates, left, right = self._laplace(peaks)
+        mass = torch.lerp(-left, right, noise.uniform(rates.shape[-1]))
+        return peaks.centres.addcdiv(mass.abs().neg_().log1p_().copysign_(mass), rates).clamp_(-1, 1)
+
+    def log_ratio(self, peaks: Peaks, units: Tensor) -> Tensor:
+        rates, left, right = self._laplace(peaks)
+        at_centre = (2 * rates / (left + right)).log_().sum(-1)
+        return at_centre - ((units - peaks.centres).abs_() * rates).sum(-1)
+
+    def _laplace(self, peaks: Peaks) -> tuple[Tensor, Tensor, Tensor]:
+        """The rates, and the masses that the cube keeps on either side of the centre."""
+        rates = torch.maximum(peaks.slopes.abs(), peaks.curvatures.sqrt()).clamp_(1e-6, 1e12)
+        left, right = (((peaks.centres * side - 1) * rates).expm1_().neg_() for side in (-1, 1))
+        return rates, left, right
+
+
+class _Round(_AnyBall):
+    """The ball is the shadow of a sphere, on which a Moebius map gathers uniform points around the peak.
+
+    Near the rim the shadow is as thin, and as wide, as the integrand of a linear loss.
+    """
+
+    def probe(self, noise: Noise, size: int) -> Tensor:
+        return steepest(noise.normal(size), 2)
+
+    def draw(self, peaks: Peaks, noise: Noise) -> Tensor:
+        poles, width = self._lifted(peaks.centres), self._width(peaks)
+        uniform = steepest(noise.normal(poles.shape[-1]), 2)
+        cosine = (uniform * poles).sum(-1, keepdim=True)
+        near, far = 1 + cosine, width**2 * (1 - cosine)
+        return (((near - far) * poles + 2 * width * (uniform - cosine * poles)) / (near + far))[..., :-1]
+
+    def log_ratio(self, peaks: Peaks, units: Tensor) -> Tensor:
+        size, poles, width = units.shape[-1], self._lifted(peaks.centres), self._width(peaks)
+        height = self._lifted(units)[..., -1:]
+        # 1 - the cosine to the pole, for the two points of the sphere above and below.
+        across = (units - peaks.centres).square_().sum(-1, keepdim=True)
+        away = (across + (torch.cat([height, -height], -1) - poles[..., -1:]).square_()) / 2
+        on_sphere = (size * (2 * width / (width**2 * (2 - away) + away)).log_()).logsumexp(-1)
+        volume_per_area = math.lgamma((size + 1) / 2) - math.lgamma(size / 2 + 1) - math.log(4 * math.pi) / 2
+        return on_sphere + volume_per_area - height[..., 0].log()
+
+    def _lifted(self, units: Tensor) -> Tensor:
+        units = units / norm(units, 2).clamp_(min=1)  # float32 rounds past the rim
+        return torch.cat([units, (1 - units.square().sum(-1, keepdim=True)).clamp_(min=1e-24).sqrt_()], -1)
+
+    def _width(self, peaks: Peaks) -> Tensor:
+        concentration = norm(peaks.slopes, 2) + peaks.curvatures
+        return (1 + 3 * concentration / peaks.centres.shape[-1]).rsqrt_().clamp_(min=1e-5)
+
+
+@dataclass(frozen=True)
+class _Open(Terrain):
+    """For a Gaussian or Laplace nu: the same law, moved to the peak and narrowed by the curvature."""
+
+    bell: Bell
+
+    def probe(self, noise: Noise, size: int) -> Tensor:
+        return self.bell.draw(noise, size)
+
+    def log_prior(self, units: Tensor) -> Tensor:
+        return self.bell.log_density(units)
+
+    def climb(self, slopes_at: Slopes, units: Tensor, steps: int) -> None:
+        """Proximal steps with the secant's curvature, in a trust region that grows."""
+        slopes, curvature = slopes_at(units), torch.zeros_like(units[:, :1])
+        for step in range(steps):
+            stiffness = torch.maximum(curvature, slopes.abs().amax(1, keepdim=True) / 4**step).clamp_(min=1e-12)
+            pull = stiffness * units + slopes
+            moved = pull / (stiffness + 1) if self.bell.p == 2 else (pull - pull.clamp(-1, 1)) / stiffness
+            slopes, before = slopes_at(moved), slopes
+            curvature = (norm(slopes - before, 2) / norm(moved - units, 2)).nan_to_num_(0, 0)
+            units = moved
+
+    def draw(self, peaks: Peaks, noise: Noise) -> Tensor:
+        return peaks.centres + self._width(peaks) * self.bell.draw(noise, peaks.centres.shape[-1])
+
+    def log_ratio(self, peaks: Peaks, units: Tensor) -> Tensor:
+        width, density = self._width(peaks), self.bell.log_density
+        return density((units - peaks.centres) / width) - units.shape[-1] * width[..., 0].log() - density(units)
+
+    def _width(self, peaks: Peaks) -> Tensor:
+        return (1 + peaks.curvatures).rsqrt_()
