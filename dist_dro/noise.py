@@ -67,6 +67,10 @@ class Noise:
     def at(self, index: Tensor | int) -> "Noise":
         return Noise(splitmix64(self.keys, index), self.dtype)
 
+    def each(self, count: int) -> "Noise":
+        """The first `count` branches of one source."""
+        return self.at(torch.arange(count, device=self.keys.device))
+
     def __getitem__(self, index: Tensor) -> "Noise":
         return Noise(self.keys[index], self.dtype)
 

@@ -7,8 +7,28 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+import dist_dro as dro
+
 REPOSITORY = Path(__file__).parents[1]
 AVILA = REPOSITORY.parent / "shared" / "data" / "avila"
+
+
+class Quartic(dro.Divergence):
+    """A user's own: f(t) = (t - 1)^4."""
+
+    def conjugate(self, s):
+        s = s.clamp(min=-4)
+        return s + 3 * (s.abs() / 4) ** (4 / 3)
+
+
+DIVERGENCES = {
+    "kl": dro.KL(),
+    "chi-square": dro.ChiSquare(),
+    "cressie-read": dro.CressieRead(1.5),
+    "cvar": dro.CVaR(0.23),
+    "smoothed cvar": dro.SmoothedCVaR(0.3),
+    "own": Quartic(),
+}
 
 
 def cross_entropy(output, target):

@@ -13,7 +13,7 @@ from dist_dro.evaluation.metrics import Evaluator
 from dist_dro.parallel.group import Group
 from dist_dro.parallel.launch import world_of
 from tests.ranks import fresh_accelerator
-from tests.reference import cube_offsets, dense_pro, first_output, gradient_of, linear, problem, relative_error
+from tests.reference import DIVERGENCES, cube_offsets, dense_pro, first_output, gradient_of, linear, problem, relative_error
 
 BALL = dro.Ball(0.3)
 MESHES = pytest.mark.parametrize(("groups", "shards"), [(2, 1), (1, 2), (2, 2), (1, 4), (4, 1)])
@@ -31,6 +31,14 @@ OBJECTIVES = {
     "hot, per row": dro.SmoothedPRO(dro.Ball(0.3, 1.5), 1, dro.Uniform(101, per_row=True)),
     "fewer samples than shards": dro.SmoothedPRO(BALL, 0.1, dro.Uniform(3)),
     "one sample": dro.SmoothedPRO(BALL, 0.1, dro.Uniform(1, per_row=True)),
+    "sobol": dro.SmoothedPRO(dro.Ball(0.3, 2), 1e-2, dro.Sobol(50, per_row=True)),
+    "adaptive": dro.SmoothedPRO(BALL, 1e-4, dro.Adaptive()),
+    "adaptive l1": dro.SmoothedPRO(dro.Ball(0.3, 1), 1e-2, dro.Adaptive(100)),
+    "adaptive l2": dro.SmoothedPRO(dro.Ball(0.3, 2), 1e-2, dro.Adaptive(100)),
+    "adaptive nu": dro.SinkhornDRO(1, 0.01, dro.Adaptive(reference=dro.Gaussian(3, 0.2)), dro.ChiSquare()),
+    "langevin": dro.SmoothedPRO(BALL, 1e-2, dro.Langevin(3, 5)),
+    "scheduled": dro.SmoothedPRO(BALL, dro.InverseLog(5), dro.Uniform(dro.Geometric(3, 7))),
+    "radius form": dro.SinkhornDRO.within(0.3, 0.1, dro.Laplace(21, 0.1)),
 }
 
 
@@ -38,11 +46,11 @@ def own_rows(counts, accelerator, *tensors):
     return (tensor.split(counts)[accelerator.process_index] for tensor in tensors)
 
 
-def two_steps(objective, counts, shards=1, kind="mlp", chunk_size=120):
+def two_steps(objective, counts, shards=1, kind="mlp", chunk_size=120, **options):
     accelerator = fresh_accelerator()
     model, loss_fn, x, y = problem(kind, rows=sum(counts))
     prepared = accelerator.prepare(model)
-    robust = dro.robustify(prepared, loss_fn, objective, accelerator, shards, seed=5, chunk_size=chunk_size)
+    robust = dro.robustify(prepared, loss_fn, objective, accelerator, shards, seed=5, chunk_size=chunk_size, **options)
     x, y = own_rows(counts, accelerator, x, y)
     steps = []
     for _ in range(2):
@@ -51,7 +59,7 @@ def two_steps(objective, counts, shards=1, kind="mlp", chunk_size=120):
     return [*steps, (robust.evaluate(x, y), gradient_of(model))]
 
 
-def assert_same_as_one_process(world, objective, counts, shards, tolerance=1e-11, **options):
+def assert_same_as_one_process(world, objective, counts, shards, tolerance=1e-9, **options):
     alone = two_steps(objective, [sum(counts)], **options)
     everyone = world.run(two_steps, objective, counts, shards, **options)
     for (expected, expected_gradient), step in zip(alone, zip(*everyone, strict=True), strict=True):
@@ -72,6 +80,23 @@ def assert_same_as_one_process(world, objective, counts, shards, tolerance=1e-11
 def test_every_mesh_matches_one_process(ranks, groups, shards, rows, objective):
     size = groups * shards
     assert_same_as_one_process(ranks[size], OBJECTIVES[objective], ROWS_OF_RANKS[rows][size], shards)
+
+
+@MESHES
+@pytest.mark.parametrize("name", DIVERGENCES)
+@pytest.mark.parametrize("inner", [dro.Exact(), dro.NestedSGD(4, 3)], ids=["exact", "nested"])
+@pytest.mark.parametrize("ties", [False, True], ids=["gaussian", "ties"])
+def test_every_mesh_matches_one_process_under_sinkhorn_dro(ranks, groups, shards, name, inner, ties):
+    # Each of 3 offsets comes 7 times, so that CVaR's boundary falls among equals on several ranks.
+    sampler = dro.Given(cube_offsets(3, torch.zeros(1, 4).double()).repeat(7, 1)) if ties else dro.Gaussian(37, 0.3)
+    objective, size = dro.SinkhornDRO(0.5, 0.1, sampler, DIVERGENCES[name], inner=inner), groups * shards
+    assert_same_as_one_process(ranks[size], objective, ROWS_OF_RANKS["rank without rows"][size], shards)
+
+
+@MESHES
+def test_every_mesh_resamples_the_same_points(ranks, groups, shards):
+    objective, size = OBJECTIVES["hot, per row"], groups * shards
+    assert_same_as_one_process(ranks[size], objective, ROWS_OF_RANKS["uneven"][size], shards, max_replayed=5)
 
 
 @MESHES

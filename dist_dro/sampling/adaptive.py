@@ -19,6 +19,7 @@ from dist_dro.streaming.batch import Batch, Cloud, spans
 from dist_dro.streaming.slopes import uphill, with_slopes
 
 _LEAST_BUDGET, _MOST_BUDGET = 8, 10**6  # the draws are kept, for all rows
+_MOST_STARTS, _MOST_STEPS = 16, 100
 _DENSITY_VALUES = 2**21  # the most that one evaluation of the proposal's density holds
 
 
@@ -32,12 +33,20 @@ class Effort:
     draws: int
 
     @staticmethod
-    def of(budget: int) -> "Effort":
-        starts = max(1, round((budget / 4) ** (1 / 3) - 0.2))
-        steps = max(1, round(math.log2(budget)) - 2)
-        climbing = 2 * starts * (steps + 1)
-        draws = max(starts, (budget - climbing) * budget // (budget + 120) * 9 // 10)
-        return Effort(max(starts, budget - climbing - draws - 1), starts, steps, draws)
+    def of(budget: int, size: int) -> "Effort":
+        """For rows with `size` values that may move."""
+        draws = _draws_near_peaks(budget)
+        searching = budget - draws - 1
+        starts = min(draws, _MOST_STARTS, max(1, round(math.sqrt(searching / max(size, 8)))))
+        # Probes cover few dimensions well. In many, only the gradient finds the way.
+        probes = max(starts, 1 << max(0, int(math.log2(searching * min(0.75, 6 / size)))))
+        steps = min(max(1, (searching - probes) // (2 * starts) - 1), _MOST_STEPS)
+        return Effort(probes, starts, steps, draws)
+
+
+def _draws_near_peaks(budget: int) -> int:
+    """A small budget goes to finding the peaks, a large one to measuring them."""
+    return max(1, 3 * budget**2 // (4 * budget + 1050))
 
 
 @dataclass
@@ -64,16 +73,16 @@ class Adaptive(Sampler):
                 raise InputError("the reference needs a law of its own: give it a ball")
 
     @property
-    def effort(self) -> Effort:
-        return Effort.of(count_at(self.budget, 0))
+    def plain_draws(self) -> int:
+        return max(1, self._near_draws // 8) if self.reference is None else self.reference.count
 
     @property
-    def plain_draws(self) -> int:
-        return max(1, self.effort.draws // 8) if self.reference is None else self.reference.count
+    def _near_draws(self) -> int:
+        return _draws_near_peaks(count_at(self.budget, 0))
 
     @property
     def count(self) -> int:
-        return self.plain_draws + self.effort.draws
+        return self.plain_draws + self._near_draws
 
     @property
     def law(self) -> Law | None:
@@ -89,7 +98,8 @@ class Adaptive(Sampler):
     def cloud(self, batch: Batch, target: Target) -> Cloud:
         law = self.law or target.ball
         assert law is not None
-        search = _Search(batch, target, law, law.frame(batch.x), terrain_of(law), self.effort)
+        frame = law.frame(batch.x)
+        search = _Search(batch, target, law, frame, terrain_of(law), Effort.of(count_at(self.budget, 0), frame.size))
         return search.draws(search.peaks(search.starts()), self.plain_draws)
 
 
@@ -107,7 +117,9 @@ class _Search:
     def starts(self) -> Tensor:
         """`[rows, starts, size]`: each row's highest probes."""
         batch, count = self.batch, self.effort.probes
-        units = self.terrain.probe(batch.noise("probes").at(batch.indices(slice(0, count))), self.frame.size)
+        units = self.terrain.probes(batch.noise("probes"), count, self.frame.size)
+        if count == self.effort.starts:
+            return units.expand(len(batch), -1, -1)
         cloud = Cloud(count, batch.group.share(count), lambda rows, samples: self.frame.points(rows, units[samples]))
         scan = batch.scan(cloud, slice(0, len(batch)), self.target.cost)
         scores = scan.losses if scan.costs is None else scan.losses - self.target.penalty * scan.costs
@@ -139,13 +151,14 @@ class _Search:
             trail.append((units, scores, slopes))
             return slopes
 
-        self.terrain.climb(slopes_at, starts, self.effort.steps)
+        self.terrain.climb(slopes_at, starts, self.effort.steps, self.effort.probes ** (-1 / frame.size))
         # The latest first: where the loss has underflowed to a tie, it is the highest.
         units, scores, slopes = (torch.stack(column[::-1], 1).double() for column in zip(*trail, strict=True))
         batch.faults.index_add_(0, rows, scores.sum(1) * 0)
         best = (scores / target.temperature + self.terrain.log_prior(units)).argmax(1)
         turns, moves = (torch.linalg.vector_norm(values.diff(dim=1), dim=2) for values in (slopes, units))
-        curvature = (turns / moves.clamp_(min=1e-4)).amax(1, keepdim=True)
+        # Across a kink the secant grows as the moves shrink, but the peak is no narrower than 1 / the jump in slope.
+        curvature = torch.minimum(turns / moves.clamp_(min=1e-4), turns.square() / frame.size).amax(1, keepdim=True)
         return torch.cat([torch.cat([units, slopes], 2)[batch.indices(slice(0, len(rows))), best], curvature], 1)
 
     def draws(self, peaks: Peaks, plain: int) -> Cloud:

@@ -17,6 +17,7 @@ from dist_dro.geometry.norms import dual_order, norm, steepest
 from dist_dro.noise import Noise
 
 Slopes = Callable[[Tensor], Tensor]
+_LEAST_CORNERS = 32
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,15 @@ class Peaks:
 
 class Terrain(ABC):
     @abstractmethod
-    def probe(self, noise: Noise, size: int) -> Tensor:
-        """Points that are worth a look as starts."""
+    def probes(self, noise: Noise, count: int, size: int) -> Tensor:
+        """`[count, size]` points that are worth a look as starts."""
 
     @abstractmethod
-    def climb(self, slopes_at: Slopes, units: Tensor, steps: int) -> None:
-        """Call `slopes_at`, which keeps the trail, on `[climbers, size]` starts and on `steps` further iterates."""
+    def climb(self, slopes_at: Slopes, units: Tensor, steps: int, spacing: float) -> None:
+        """Call `slopes_at`, which keeps the trail, on `[climbers, size]` starts and on `steps` further iterates.
+
+        `spacing` is about the distance between the probes.
+        """
 
     @abstractmethod
     def draw(self, peaks: Peaks, noise: Noise) -> Tensor:
@@ -57,21 +61,44 @@ def terrain_of(law: Law) -> Terrain:
     return {math.inf: _Cube, 2: _Round}.get(law.p, _AnyBall)(law)
 
 
+def _spread_corners(noise: Noise, count: int, size: int) -> Tensor:
+    """Rows of a Hadamard matrix and their opposites, under random signs: no corner of the cube is far from all."""
+    period = min(2 << (size - 1).bit_length(), count)
+    rows = torch.arange(count, device=noise.keys.device)
+    draws = noise.each(-(-count // period)).signed(size)[rows // period]
+    bits = (rows[:, None] % period) & (2 * draws.abs().argsort(dim=1, stable=True) + 1)
+    for fold in reversed(range(period.bit_length().bit_length())):  # to the parity, in the lowest bit
+        bits ^= bits >> (1 << fold)
+    return draws.sign() * (1 - 2 * (bits & 1))
+
+
 @dataclass(frozen=True)
 class _AnyBall(Terrain):
     """Around a peak it draws from a copy of the ball shrunk towards that peak, which convexity keeps inside."""
 
     ball: Ball
 
-    def probe(self, noise: Noise, size: int) -> Tensor:
-        return steepest(noise.signed(size), self.ball.p)  # extreme points, where a linear loss peaks
+    def probes(self, noise: Noise, count: int, size: int) -> Tensor:
+        """Extreme points, where a linear loss peaks. When there are many, at least half lie inside."""
+        extreme = min(count, max(_LEAST_CORNERS, count // 2), 2 ** min(size, 30))
+        corners = _spread_corners(noise.at(0), extreme, size)
+        if self.ball.p == 1:  # its own corners lie on the axes
+            corners = corners * noise.at(1).each(extreme).uniform(size)
+        corners = steepest(corners, self.ball.p)
+        if extreme == count:
+            return corners
+        return torch.cat([corners, self.ball.draw(noise.at(2).each(count - extreme), size)])
 
-    def climb(self, slopes_at: Slopes, units: Tensor, steps: int) -> None:
-        """Frank-Wolfe steps: all the way to the best point of the linearised loss, then half as far at each turn."""
-        slopes, pace, heading = slopes_at(units), torch.ones_like(units[:, :1]), None
+    def climb(self, slopes_at: Slopes, units: Tensor, steps: int, spacing: float) -> None:
+        """Frank-Wolfe steps towards the best point of the linearised loss, shorter after a turn, else longer.
+
+        From the rim the first goes all the way. A start inside beat the probes around it, so its peak is near.
+        """
+        slopes, heading = slopes_at(units), None
+        pace = torch.where(norm(units, self.ball.p) > 0.9999, 1, spacing / 2).to(units.dtype)
         for _ in range(steps):
             if heading is not None:
-                pace = torch.where(self._along(heading, slopes) < 0, pace / 2, pace)
+                pace = torch.where(self._along(heading, slopes) < 0, pace / 2, (1.2 * pace).clamp_(max=1))
             heading = steepest(slopes, self.ball.p) - units
             units = torch.addcmul(units, pace, heading)
             slopes = slopes_at(units)
@@ -128,9 +155,6 @@ class _Round(_AnyBall):
     Near the rim the shadow is as thin, and as wide, as the integrand of a linear loss.
     """
 
-    def probe(self, noise: Noise, size: int) -> Tensor:
-        return steepest(noise.normal(size), 2)
-
     def draw(self, peaks: Peaks, noise: Noise) -> Tensor:
         poles, width = self._lifted(peaks.centres), self._width(peaks)
         uniform = steepest(noise.normal(poles.shape[-1]), 2)
@@ -163,13 +187,13 @@ class _Open(Terrain):
 
     bell: Bell
 
-    def probe(self, noise: Noise, size: int) -> Tensor:
-        return self.bell.draw(noise, size)
+    def probes(self, noise: Noise, count: int, size: int) -> Tensor:
+        return self.bell.draw(noise.each(count), size)
 
     def log_prior(self, units: Tensor) -> Tensor:
         return self.bell.log_density(units)
 
-    def climb(self, slopes_at: Slopes, units: Tensor, steps: int) -> None:
+    def climb(self, slopes_at: Slopes, units: Tensor, steps: int, spacing: float) -> None:
         """Proximal steps with the secant's curvature, in a trust region that grows."""
         slopes, curvature = slopes_at(units), torch.zeros_like(units[:, :1])
         for step in range(steps):

@@ -107,13 +107,18 @@ def _at_the_quantile(sample: Sample, divergence: CVaR, resolution: float) -> Dua
         candidates = (scores * sign[:, None]).masked_fill_(is_above != goes_up[:, None], -math.inf)
         nearest = row_max(candidates, sample.group) * sign
         low, high = torch.where(is_open & goes_up, nearest, low), torch.where(is_open & ~goes_up, nearest, high)
+    return Dual.at(low, scores - low[:, None], sharing_ties(low[:, None], sample, divergence, resolution), sample, divergence)
+
+
+def sharing_ties(eta: Tensor, sample: Sample, divergence: CVaR, resolution: float) -> Tensor:
+    """CVaR's ratios at `[rows, 1]` etas, where the samples on the boundary share what weight is left."""
     # Scores that differ only by rounding are ties, or the chunk that held a sample could decide its weight.
-    arguments, width = scores - low[:, None], 4 * resolution * low.abs()[:, None]
+    arguments, width = sample.scores - eta, 4 * resolution * eta.abs()
     with_ties, without = ((counted.double() / divergence.alpha) for counted in (arguments >= -width, arguments > width))
-    return Dual.at(low, arguments, _blended(with_ties, without, sample), sample, divergence)
+    return _blended(with_ties, without, sample)
 
 
 def _blended(above: Tensor, below: Tensor, sample: Sample) -> Tensor:
-    """The mixture of two tables of ratios, of mean at least and at most 1, whose mean is 1."""
+    """The mixture of two tables of ratios, the first of them the larger, whose mean is nearest to 1."""
     more, less = sample.means(above, below)
     return torch.lerp(below, above, ((1 - less) / (more - less)).nan_to_num_(0, 0, 0).clamp_(0, 1)[:, None])

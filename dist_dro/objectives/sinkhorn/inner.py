@@ -10,8 +10,8 @@ from torch import Tensor
 
 from dist_dro.errors import InputError, require_count, require_positive
 from dist_dro.geometry.costs import Cost
-from dist_dro.objectives.sinkhorn.divergences import Divergence
-from dist_dro.objectives.sinkhorn.dual import Dual, Sample, solve
+from dist_dro.objectives.sinkhorn.divergences import CVaR, Divergence
+from dist_dro.objectives.sinkhorn.dual import Dual, Sample, sharing_ties, solve
 from dist_dro.sampling.base import MAX_SAMPLES, PlainSampler, Sampler
 from dist_dro.streaming.batch import Batch, Scan, spans
 
@@ -33,8 +33,17 @@ class InnerProblem:
         return scan.losses.sub(scan.costs, alpha=self.penalty).div_(self.temperature)
 
     def solve(self, sample: Sample) -> Dual:
-        resolution = torch.finfo(torch.promote_types(self.batch.x.dtype, torch.float32)).eps
-        return solve(sample, self.divergence, resolution)
+        return solve(sample, self.divergence, self._resolution)
+
+    def ratios(self, sample: Sample, eta: Tensor, ceiling: float) -> Tensor:
+        """At `[rows, 1]` etas, with the arguments of f* capped."""
+        if type(self.divergence) is CVaR:
+            return sharing_ties(eta, sample, self.divergence, self._resolution)
+        return self.divergence.ratio((sample.scores - eta).clamp_(max=ceiling))
+
+    @property
+    def _resolution(self) -> float:
+        return torch.finfo(torch.promote_types(self.batch.x.dtype, torch.float32)).eps
 
 
 class InnerSolver(ABC):
@@ -98,7 +107,7 @@ class NestedSGD(InnerSolver):
         def dual_of(sample: Sample, rows: slice) -> Dual:
             arguments = sample.scores - etas[rows, None]
             capped = arguments.clamp(max=ceiling)
-            dual = Dual.at(etas[rows], capped, divergence.ratio(capped), sample, divergence)
+            dual = Dual.at(etas[rows], capped, problem.ratios(sample, etas[rows, None], ceiling), sample, divergence)
             dual.conjugates.addcmul_(dual.weights, arguments - capped)
             return dual
 
@@ -111,7 +120,7 @@ class NestedSGD(InnerSolver):
         batches = scores.view(len(scores), scores.shape[1] // self.steps, self.steps).unbind(2)
         iterates, gradients = [], []
         for step, (fresh, stride) in enumerate(zip(batches, strides, strict=True)):
-            total = group.sum(problem.divergence.ratio((fresh - eta).clamp_(max=ceiling)).sum(1, keepdim=True))
+            total = group.sum(problem.ratios(Sample(fresh, self.samples, group), eta, ceiling).sum(1, keepdim=True))
             iterates.append(eta)
             gradients.append(torch.rsub(total, 1, alpha=1 / self.samples))
             if step < self.steps - 1:
