@@ -32,19 +32,26 @@ _HOMES = {
     "NonFiniteLossError": "errors",
     "NormCost": "geometry.costs",
     "Objective": "objectives.base",
+    "ParameterBall": "geometry.parameter_sets",
+    "ParameterBox": "geometry.parameter_sets",
+    "ParameterSet": "geometry.parameter_sets",
     "Points": "sampling.finite",
     "Polynomial": "sampling.schedules",
     "Result": "robust",
+    "RobbinsMonro": "stepping",
     "Robust": "robust",
     "Schedule": "sampling.schedules",
     "SinkhornDRO": "objectives.sinkhorn.objective",
     "SmoothedCVaR": "objectives.sinkhorn.divergences",
     "SmoothedPRO": "objectives.smoothed_pro",
     "Sobol": "sampling.sobol",
+    "StepAbandoned": "errors",
+    "TheoremSGD": "stepping",
     "Uniform": "sampling.monte_carlo",
     "WorstCase": "robust",
     "load": "experiment.finished_run",
     "make_accelerator": "parallel.launch",
+    "random_iterate": "stepping",
     "robustify": "robust",
 }
 __all__ = list(_HOMES)
@@ -53,6 +60,7 @@ if TYPE_CHECKING:
     from dist_dro.errors import DistDROError as DistDROError
     from dist_dro.errors import InputError as InputError
     from dist_dro.errors import NonFiniteLossError as NonFiniteLossError
+    from dist_dro.errors import StepAbandoned as StepAbandoned
     from dist_dro.experiment.avila import Avila as Avila
     from dist_dro.experiment.data import Diabetes as Diabetes
     from dist_dro.experiment.data import Digits as Digits
@@ -60,6 +68,9 @@ if TYPE_CHECKING:
     from dist_dro.experiment.models import MLP as MLP
     from dist_dro.geometry.ball import Ball as Ball
     from dist_dro.geometry.costs import NormCost as NormCost
+    from dist_dro.geometry.parameter_sets import ParameterBall as ParameterBall
+    from dist_dro.geometry.parameter_sets import ParameterBox as ParameterBox
+    from dist_dro.geometry.parameter_sets import ParameterSet as ParameterSet
     from dist_dro.objectives.adversarial import Adversarial as Adversarial
     from dist_dro.objectives.base import Objective as Objective
     from dist_dro.objectives.erm import ERM as ERM
@@ -91,6 +102,9 @@ if TYPE_CHECKING:
     from dist_dro.sampling.schedules import Polynomial as Polynomial
     from dist_dro.sampling.schedules import Schedule as Schedule
     from dist_dro.sampling.sobol import Sobol as Sobol
+    from dist_dro.stepping import RobbinsMonro as RobbinsMonro
+    from dist_dro.stepping import TheoremSGD as TheoremSGD
+    from dist_dro.stepping import random_iterate as random_iterate
 else:
 
     def __getattr__(name: str) -> object:

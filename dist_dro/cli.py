@@ -1,6 +1,8 @@
 """The `dist-dro` command. Each subcommand imports what it needs, so that help comes at once."""
 
 import argparse
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,10 +12,14 @@ from dist_dro.errors import DistDROError
 
 def train(arguments: Sequence[str]) -> None:
     """train a model (the quick start, unless --config is given)"""
+    # The imports take seconds. A warning that comes meanwhile waits for the trainer, and does not kill it.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+
     from dist_dro.experiment.parsing import parse
     from dist_dro.experiment.trainer import run_training
 
-    run_training(parse(arguments))
+    if not run_training(parse(arguments)):
+        sys.exit(os.EX_TEMPFAIL)
 
 
 def compare(arguments: Sequence[str]) -> None:

@@ -12,6 +12,10 @@ class InputError(DistDROError, ValueError):
     """An argument, model, file or launch that cannot give a right result."""
 
 
+class StepAbandoned(DistDROError):
+    """A rank's `stop` was set, and all ranks left the step. Nothing has changed, so it can be taken again."""
+
+
 class NonFiniteLossError(DistDROError, FloatingPointError):
     """A NaN or infinite loss. `row` counts through the ranks' rows in rank order, from 0."""
 

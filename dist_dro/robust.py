@@ -2,18 +2,21 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
+from threading import Event
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from dist_dro.errors import InputError, NonFiniteLossError, require_count, require_type
+from dist_dro.errors import InputError, NonFiniteLossError, StepAbandoned, require_count, require_type
 from dist_dro.geometry.extents import require_within
+from dist_dro.geometry.parameter_sets import ParameterSet
 from dist_dro.objectives.base import DualState, Objective
+from dist_dro.parallel.back_ends import replica_of
 from dist_dro.parallel.mesh import Mesh, Rows
 from dist_dro.parallel.replica import Replica
 from dist_dro.streaming.batch import Batch, spans
@@ -39,8 +42,8 @@ class Result:
     """Means over all rows: `effective_samples`, `replayed_share`, `dropped_weight`, and the objective's own."""
     samples: int
     """The points weighed, over all rows and ranks."""
-    collective_bytes: int
-    collective_seconds: float
+    collective_bytes: int = 0
+    collective_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,7 @@ def robustify(
     max_replayed: int | None = None,
     chunk_size: int | None = None,
     exact_kernels: bool = False,
+    stop: Event | None = None,
 ) -> "Robust":
     """Train or evaluate `model` on a robust objective. Every rank calls this, with the same arguments.
 
@@ -81,9 +85,10 @@ def robustify(
             gradient but no bias. By default there is no cap.
         chunk_size: Points in one pass through the model. By default it follows from the device and the model.
         exact_kernels: Run the model with torch's own kernels only, never with faster ones of equal accuracy.
+        stop: Once it is set, the step under way ends early, and all ranks raise `StepAbandoned`.
     """
     require_type("model", model, nn.Module, "nn.Linear(8, 2)")
-    replica = Replica(model, loss_fn, accelerator)
+    replica = replica_of(model, loss_fn, accelerator)
     with replica.world.failing_together():
         require_type("objective", objective, Objective, "dro.ERM()")
         require_count("seed", seed, least=0)
@@ -93,6 +98,7 @@ def robustify(
             if count is not None:
                 require_count(name, count)
     settings = f"{objective!r}, {sample_shards=}, seed={seed}, {drop_tolerance=}, {max_replayed=}, {chunk_size=}"
+    settings += "" if stop is None else ", a stop"
     settings = re.sub(r" at 0x[0-9a-f]+", "", settings)  # a user's function has another address on each rank
     for rank, theirs in enumerate(everyone := replica.world.gather_objects(settings)):
         if theirs != everyone[0]:
@@ -100,7 +106,7 @@ def robustify(
     mesh = Mesh(replica.world, sample_shards)
     replica.start_equal()
     loss = PointLoss(replica, loss_fn)
-    return Robust(loss, objective, mesh, seed, drop_tolerance, max_replayed, chunk_size, exact_kernels)
+    return Robust(loss, objective, mesh, seed, drop_tolerance, max_replayed, chunk_size, exact_kernels, stop)
 
 
 @dataclass(eq=False, repr=False)
@@ -115,6 +121,7 @@ class Robust:
     max_replayed: int | None
     chunk_size: int | None
     exact_kernels: bool
+    stop: Event | None
 
     def __post_init__(self) -> None:
         self.step = 0
@@ -122,21 +129,43 @@ class Robust:
         self._survival: float | None = None
         self._tunings: dict[object, Tuning] = {}
 
+    @property
+    def replica(self) -> Replica:
+        return self.loss.replica
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
     def backward(self, x: Tensor, y: Tensor) -> Result:
         """Add the objective's gradient to `.grad`, in place of a forward pass and `accelerator.backward(loss)`."""
-        result, self.dual = self._run(x, y, differentiate=True)
+        with self.replica.accumulating():
+            result, self.dual = self._run(x, y, differentiate=True)
+        result = self._with_traffic(result)
         self.step += 1
         self._survival = result.diagnostics["replayed_share"]
         return result
 
+    @torch.inference_mode(False)
+    @torch.no_grad()
     def evaluate(self, x: Tensor, y: Tensor) -> Result:
         """What `backward` would return now, with no parameter gradient and no change of state."""
-        return self._run(x, y, differentiate=False)[0]
+        with self.replica.whole():
+            return self._with_traffic(self._run(x, y, differentiate=False)[0])
+
+    @torch.no_grad()
+    def project(self, parameter_set: ParameterSet) -> None:
+        """Move the trainable parameters to the nearest point of the set. Call it after the optimiser's step."""
+        require_type("parameter_set", parameter_set, ParameterSet, "dro.ParameterBall(10)")
+        weights = {p: values for p, values in self.replica.gathered().items() if p.requires_grad}
+        self.replica.assign(dict(zip(weights, parameter_set.nearest(list(weights.values())), strict=True)))
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def worst_case(self, x: Tensor, y: Tensor, *, heaviest: int | None = None) -> WorstCase:
         """The points and weights that `backward` would use now: all N for each row, or only its `heaviest`."""
+        with self.replica.whole():
+            return self._worst_case(x, y, heaviest)
+
+    def _worst_case(self, x: Tensor, y: Tensor, heaviest: int | None) -> WorstCase:
         objective, _ = self.objective.at(self.step, self.dual)
         if heaviest is not None:
             require_count("heaviest", heaviest)
@@ -163,46 +192,42 @@ class Robust:
         self.step, self.seed, self._survival = state["step"], state["seed"], state["survival"]
         self.dual = dict(state["dual"])
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
     def _run(self, x: Tensor, y: Tensor, *, differentiate: bool) -> tuple[Result, DualState]:
-        replica = self.loss.replica
         objective, scheduled = self.objective.at(self.step, self.dual)
         batch = self._batch(objective, x, y, differentiate=differentiate, sharded=objective.is_sharded)
 
         def backward(losses: Tensor, weights: Tensor) -> None:
             # The only scaling: the shards' sums make the mean over all rows, and the ranks are then averaged.
-            replica.backward(losses, (weights * (self.mesh.world.size / batch.rows.total)).to(losses.dtype))
+            self.replica.backward(losses, (weights * (self.mesh.world.size / batch.rows.total)).to(losses.dtype))
 
-        with replica.accumulating() if differentiate else nullcontext():
-            outcome = None
-            if len(batch):
-                plan = objective.plan(batch)
-                engine = Engine(
-                    batch, plan, self.drop_tolerance, self.max_replayed, backward if differentiate else None
-                )
+        outcome = None
+        if len(batch):
+            plan = objective.plan(batch)
+            engine = Engine(batch, plan, self.drop_tolerance, self.max_replayed, backward if differentiate else None)
+            with suppress(StepAbandoned):  # by this group. The others hear of it with the means.
                 outcome = engine.run(self._survival)
-            means = self._means_over_world(objective, batch, outcome)
-            dual = objective.learn(self.dual, means)
+        means = self._means_over_world(objective, batch, outcome)
+        dual = objective.learn(self.dual, means)
         dtype = torch.promote_types(x.dtype, torch.float32)
         values = x.new_empty(0) if outcome is None else outcome.per_row["value"][batch.rows.own]
-        sent_bytes, seconds = self.mesh.world.traffic.take()
         result = Result(
             value=x.new_full((), means.pop("value"), dtype=dtype),
             per_example=values.to(dtype),
             diagnostics=means | scheduled,
             samples=batch.rows.total * objective.samples,
-            collective_bytes=sent_bytes,
-            collective_seconds=seconds,
         )
         return result, dual
+
+    def _with_traffic(self, result: Result) -> Result:
+        sent_bytes, seconds = self.mesh.world.traffic.take()
+        return replace(result, collective_bytes=sent_bytes, collective_seconds=seconds)
 
     def _batch(self, objective: Objective, x: Tensor, y: Tensor, *, differentiate: bool, sharded: bool) -> Batch:
         require_type("x", x, Tensor, "torch.zeros(100, 8)")
         require_type("y", y, Tensor, "torch.zeros(100)")
         fault = _fault_in_rows(objective, x, y, differentiate=differentiate)
         x, y = torch.atleast_1d(x.detach(), y.detach())
-        modes = tuple(module.training for module in self.loss.replica.modules.modules())
+        modes = tuple(module.training for module in self.replica.modules.modules())
         situation = (modes, x.shape[1:], x.dtype, x.device, y.shape[1:], y.dtype)
         census = self.mesh.census(x, y, needs_probe=fault is not None or situation not in self._tunings)
         if not any(census.counts):
@@ -213,7 +238,7 @@ class Robust:
         group = self.mesh.samples if sharded else self.mesh.alone
         loss = replace(self.loss, fast_elu=FastElu()) if tuning.fast_elu and not self.exact_kernels else self.loss
         rows = self.mesh.rows(x, y, census, group)
-        return Batch(rows, group, loss, self.chunk_size or tuning.chunk, self.seed, self.step)
+        return Batch(rows, group, loss, self.chunk_size or tuning.chunk, self.seed, self.step, self.stop)
 
     def _probe(self, objective: Objective, x: Tensor, y: Tensor, fault: str | None) -> Tuning:
         """Try a new situation on a few rows, where a refusal can still reach every rank."""
@@ -245,8 +270,11 @@ class Robust:
         return {name: total / batch.rows.total for name, total in means.items()}
 
     def _sums_over_world(self, batch: Batch, numbers: Tensor) -> list[float]:
-        """The step's last collective, in which all ranks also hear of a loss that was not finite."""
-        *sums, faults = self.mesh.world.sum(torch.cat([numbers, batch.faults.sum(0, keepdim=True)])).tolist()
+        """The step's last collective, in which all ranks also hear of a stop, or of a loss that was not finite."""
+        flags = batch.faults.sum(0, keepdim=True), batch.faults.new_full((1,), batch.is_stopping)
+        *sums, faults, stops = self.mesh.world.sum(torch.cat([numbers, *flags])).tolist()
+        if stops:
+            raise StepAbandoned(f"step {self.step} was abandoned, as a rank was asked to stop")
         if faults:
             rows = self.mesh.world.gather_objects((batch.faults.nonzero()[:, 0] + batch.rows.start).tolist())
             raise NonFiniteLossError(min(chain(*rows)), self.step)

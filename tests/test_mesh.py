@@ -13,7 +13,16 @@ from dist_dro.evaluation.metrics import Evaluator
 from dist_dro.parallel.group import Group
 from dist_dro.parallel.launch import world_of
 from tests.ranks import fresh_accelerator
-from tests.reference import DIVERGENCES, cube_offsets, dense_pro, first_output, gradient_of, linear, problem, relative_error
+from tests.reference import (
+    DIVERGENCES,
+    cube_offsets,
+    dense_pro,
+    first_output,
+    gradient_of,
+    linear,
+    problem,
+    relative_error,
+)
 
 BALL = dro.Ball(0.3)
 MESHES = pytest.mark.parametrize(("groups", "shards"), [(2, 1), (1, 2), (2, 2), (1, 4), (4, 1)])

@@ -94,7 +94,9 @@ def test_adaptive_on_the_l2_ball_has_the_bessel_closed_form(temperature):
 @pytest.mark.parametrize("temperature", [1e-4, 0.1])
 def test_bounds_cut_the_box_that_is_integrated(temperature):
     objective = dro.SmoothedPRO(dro.Ball(RADIUS, bounds=(-0.1, 0.25)), temperature, dro.Adaptive(30_000))
-    value, gradient = errors(linear(SLOPES), objective, torch.zeros(1, 4).double(), closed_form(temperature, -0.1, 0.25))
+    value, gradient = errors(
+        linear(SLOPES), objective, torch.zeros(1, 4).double(), closed_form(temperature, -0.1, 0.25)
+    )
     assert value < 0.01 * temperature
     assert gradient < 0.01
 
@@ -190,7 +192,9 @@ def test_no_point_leaves_its_ball_or_bounds_and_no_fixed_feature_moves(seed):
     radius = torch.rand(shape, generator=generator) * (torch.rand(shape, generator=generator) > 0.3)
     ball = dro.Ball(radius, p, pick(None, (0, 1)))
     sampler = [dro.Uniform(50, per_row=True), dro.Sobol(64), dro.Adaptive(64), dro.Langevin(), None][seed % 5]
-    objective = dro.SmoothedPRO(ball, pick(1e-4, 1), sampler) if sampler else dro.Adversarial(ball, 5, random_start=True)
+    objective = (
+        dro.SmoothedPRO(ball, pick(1e-4, 1), sampler) if sampler else dro.Adversarial(ball, 5, random_start=True)
+    )
     x, model = torch.rand(4, *shape, generator=generator).to(dtype), nn.Sequential(nn.Flatten())
     robust = dro.robustify(model, lambda output, y: (3 * output).sin().sum(1), objective)
     points = robust.worst_case(x, torch.zeros(4)).points

@@ -186,7 +186,13 @@ def test_the_gradient_error_is_at_most_g_times_the_inner_error(name, start):
     offsets = cube_offsets(200, x)
     lipschitz = (x + offsets).norm(dim=1).max()
     (nested, gradient), (_, exact) = (
-        step(model, first_output, dro.SinkhornDRO(1, 0.5, dro.Given(offsets), DIVERGENCES[name], inner=inner), x, x[0, :1])
+        step(
+            model,
+            first_output,
+            dro.SinkhornDRO(1, 0.5, dro.Given(offsets), DIVERGENCES[name], inner=inner),
+            x,
+            x[0, :1],
+        )
         for inner in (dro.NestedSGD(3, 8, start=start, step_size=0.05), dro.Exact())
     )
     bound = lipschitz * nested.diagnostics["inner_error"]
@@ -196,7 +202,9 @@ def test_the_gradient_error_is_at_most_g_times_the_inner_error(name, start):
 def test_nested_sgd_is_the_posters_loop():
     model, x, (steps, samples, outer) = linear([0.8, -0.5]), torch.tensor([[0.3, -0.1], [1, 1]]).double(), (6, 5, 9)
     inner, seen = dro.NestedSGD(steps, samples, start=0.1, step_size=0.9), []
-    robust = dro.robustify(model, first_output, dro.SinkhornDRO(0.8, 0.5, dro.Gaussian(outer, 0.4), dro.ChiSquare(), inner=inner))
+    robust = dro.robustify(
+        model, first_output, dro.SinkhornDRO(0.8, 0.5, dro.Gaussian(outer, 0.4), dro.ChiSquare(), inner=inner)
+    )
     robust.evaluate(x, torch.zeros(2))
     hook = model.register_forward_hook(lambda module, inputs, output: seen.append(inputs[0].view(2, -1, 2)))
     result = robust.backward(x, torch.zeros(2))
@@ -223,7 +231,9 @@ def test_nested_sgd_is_the_posters_loop():
 @pytest.mark.parametrize("start", [-1e6, 1e6])
 def test_a_start_far_off_does_not_overflow(name, start):
     model, loss_fn, x, y = problem(dtype=torch.float32)
-    objective = dro.SinkhornDRO(1, 1e-3, dro.Gaussian(8, 0.2), DIVERGENCES[name], inner=dro.NestedSGD(3, 8, start=start))
+    objective = dro.SinkhornDRO(
+        1, 1e-3, dro.Gaussian(8, 0.2), DIVERGENCES[name], inner=dro.NestedSGD(3, 8, start=start)
+    )
     result, gradient = step(model, loss_fn, objective, x, y)
     assert result.value.isfinite()
     assert gradient.isfinite().all()

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from threading import Event
 
 import torch
 from torch import Tensor, nn
 
 from dist_dro.attacks.pgd import pgd
-from dist_dro.errors import DistDROError, NonFiniteLossError
+from dist_dro.errors import DistDROError, NonFiniteLossError, StepAbandoned
 from dist_dro.geometry.ball import Ball
 from dist_dro.objectives.smoothed_pro import SmoothedPRO
 from dist_dro.parallel.group import Group
@@ -30,6 +31,7 @@ class Evaluator:
     model: nn.Module
     loss_fn: LossFunction
     world: Group
+    stop: Event | None = None  # once set, all ranks raise `StepAbandoned`
 
     def clean(self, x: Tensor, y: Tensor) -> dict[str, float]:
         return self._means(x, y, self._scores)
@@ -47,7 +49,7 @@ class Evaluator:
         """The worst of the row and `samples` uniform points around it: accuracy for classes, else the loss."""
         classifies = not y.is_floating_point()
         objective = SmoothedPRO(ball, _MAXIMUM, Uniform(samples))
-        worst = robustify(self.model, _is_wrong if classifies else self.loss_fn, objective, seed=seed)
+        worst = robustify(self.model, _is_wrong if classifies else self.loss_fn, objective, seed=seed, stop=self.stop)
 
         def scores(x: Tensor, y: Tensor) -> Tensor:
             table = self._scores(x, y)
@@ -72,15 +74,21 @@ class Evaluator:
     def _means(self, x: Tensor, y: Tensor, scores: Callable[[Tensor, Tensor], Tensor]) -> dict[str, float]:
         share = self.world.share(len(x))
         own_x, own_y = x[share], y[share]
-        sums = x.new_zeros(2, dtype=torch.float64)
+        sums = x.new_zeros(3, dtype=torch.float64)
         for rows in spans(len(own_x), _ROWS_AT_ONCE):
             try:
-                sums += scores(own_x[rows], own_y[rows]).sum(0)
+                if rows.start and self.stop is not None and self.stop.is_set():
+                    raise StepAbandoned
+                sums[:2] += scores(own_x[rows], own_y[rows]).sum(0)
             except NonFiniteLossError:
-                sums += torch.nan  # reaches every rank with the sum
-        if not self.world.sum(sums).isfinite().all():
+                sums[:2] += torch.nan  # reaches every rank with the sum
+            except StepAbandoned:
+                sums[2] = 1
+        if self.world.sum(sums)[2]:
+            raise StepAbandoned("the test was abandoned, as a rank was asked to stop")
+        if not sums.isfinite().all():
             raise DistDROError("the loss is NaN or infinite in evaluation: check the rows and the learning rate")
-        loss, wrong = (sums / len(x)).tolist()
+        loss, wrong = (sums[:2] / len(x)).tolist()
         return {"loss": loss} if y.is_floating_point() else {"loss": loss, "accuracy": 1 - wrong}
 
 

@@ -44,17 +44,21 @@ class Config:
     Args:
         data: The data set: Digits, Avila or Diabetes.
         model: The model: MLP.
-        objective: What is minimised: ERM, Adversarial or SmoothedPRO.
-        optimizer: Any torch optimiser.
-        scheduler: Any torch learning-rate scheduler.
+        objective: What is minimised: ERM, Adversarial, SmoothedPRO or SinkhornDRO.
+        optimizer: Any torch optimiser, or TheoremSGD.
+        scheduler: Any torch learning-rate scheduler, or RobbinsMonro.
         scheduler_interval: How often the scheduler steps.
         epochs: Passes over the training rows.
-        batch_size: Rows in a batch, over all ranks together.
+        batch_size: Rows in a batch, over all ranks together, or a schedule of them.
         gradient_accumulation_steps: Batches in one update.
+        parameter_set: A ParameterBox or ParameterBall, on which the parameters are projected after each step.
+        iterate: The output: the last step's weights, or those of a step drawn uniformly, where training then ends.
+        validation: Hold out this share of the training rows, and test on them in place of the test rows.
         seed: Keys the initial weights, the order of the rows and the noise.
         dtype: Of the weights and rows.
         mixed_precision: Autocast for training. By default the launcher's setting.
         drop_tolerance: The most weight that a row's gradient may leave out.
+        max_replayed: The most samples that a row replays. More are resampled, with no bias.
         evaluation: The closing test.
         out: The run folder. By default one under runs/, named after the configuration.
         sample_shards: Ranks that split the samples of the same rows. It must divide the number of ranks.
@@ -70,12 +74,16 @@ class Config:
     scheduler: Callable[[Optimizer], LRScheduler] | None = None
     scheduler_interval: Literal["epoch", "step"] = "epoch"
     epochs: int = 30
-    batch_size: int = 100
+    batch_size: int | dro.Schedule = 100
     gradient_accumulation_steps: int = 1
+    parameter_set: dro.ParameterSet | None = None
+    iterate: Literal["last", "random"] = "last"
+    validation: float = 0.0
     seed: int = 0
     dtype: Literal["float32", "float64"] = "float32"
     mixed_precision: Literal["no", "bf16", "fp16"] = "no"
     drop_tolerance: float = 1e-6
+    max_replayed: int | None = None
     evaluation: Evaluation = field(default_factory=Evaluation)
     out: str | None = None
     sample_shards: int = 1
@@ -84,8 +92,12 @@ class Config:
     checkpoint_minutes: float = 10.0
 
     def __post_init__(self) -> None:
-        for name in ("epochs", "batch_size", "gradient_accumulation_steps", "sample_shards", "log_every"):
+        for name in ("epochs", "gradient_accumulation_steps", "sample_shards", "log_every"):
             require_count(name, getattr(self, name))
+        if not isinstance(self.batch_size, dro.Schedule):
+            require_count("batch_size", self.batch_size)
+        if not 0 <= self.validation < 1:
+            raise InputError(f"validation must be a share from 0 to under 1, got {self.validation!r}")
         require_count("seed", self.seed, least=0, most=2**63 - 1)
         require_positive("checkpoint_minutes", self.checkpoint_minutes, or_zero=True)
         if self.mixed_precision != "no" and self.dtype != "float32":

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from dist_dro.errors import InputError
+
 Array = NDArray[Any]
 
 
@@ -29,6 +31,15 @@ class RawData:
         for array in (self.train_x, self.train_y, self.test_x, self.test_y):
             checksum = zlib.crc32(np.ascontiguousarray(array, np.float64).data, checksum)
         return checksum
+
+    def validating(self, share: float) -> "RawData":
+        """With this share of the training rows in place of the test rows; with 0, as it is."""
+        if not share:
+            return self
+        held_out = round(share * len(self.train_x))
+        if not 0 < held_out < len(self.train_x):
+            raise InputError(f"validation={share:g} of {len(self.train_x):,} training rows leaves one side empty")
+        return _split(self.train_x, self.train_y, self.classes, held_out)
 
 
 class DataSource(ABC):
@@ -49,7 +60,8 @@ class Digits(DataSource):
     def read(self) -> RawData:
         from sklearn.datasets import load_digits  # takes a second, which other runs need not pay
 
-        return _split(load_digits(), list("0123456789"))
+        x, y = load_digits(return_X_y=True)
+        return _split(x, y, list("0123456789"), held_out=360)
 
 
 @dataclass
@@ -59,14 +71,14 @@ class Diabetes(DataSource):
     def read(self) -> RawData:
         from sklearn.datasets import load_diabetes
 
-        return _split(load_diabetes(scaled=False), classes=None)
+        x, y = load_diabetes(return_X_y=True, scaled=False)
+        return _split(x, y, classes=None, held_out=89)
 
 
-def _split(bundled: Any, classes: list[str] | None) -> RawData:
-    x, y = bundled.data, bundled.target
+def _split(x: Array, y: Array, classes: list[str] | None, held_out: int) -> RawData:
     # The same rows for every seed, so that runs compare.
     order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0)).numpy()
-    train, test = np.split(order, [len(x) * 4 // 5])
+    train, test = np.split(order, [len(x) - held_out])
     return RawData(x[train], y[train], x[test], y[test], classes)
 
 

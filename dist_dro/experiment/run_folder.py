@@ -8,7 +8,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 from safetensors.torch import save
-from torch import nn
+from torch import Tensor
 
 from dist_dro.errors import InputError
 from dist_dro.experiment.data import Preprocessing
@@ -16,6 +16,7 @@ from dist_dro.experiment.files import write_whole
 from dist_dro.experiment.parsing import Settings, identity_of, resolved
 
 FORMAT = 1
+_HANDOVER_SECONDS = 3  # for the ranks of a killed launcher to save and leave
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class RunFolder:
         """Lock the folder, and start a run in it or check that it holds this same run."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            self._lock.acquire(blocking=False)
+            self._lock.acquire(timeout=_HANDOVER_SECONDS)
         except Timeout:
             raise InputError(f"another job is writing {self.path}: wait for it, or pass another --out") from None
         if not self.manifest.exists():
@@ -49,7 +50,9 @@ class RunFolder:
                 if taken.exists():
                     raise InputError(f"{taken} exists and is not part of a dist_dro run: pass another --out")
         elif self.config.exists():
-            self._require_same_run(settings, manifest)
+            self.require_same_settings(settings)
+            if self.read_manifest().data_checksum != manifest.data_checksum:
+                raise InputError(f"the data has changed since the run in {self.path} began: pass another --out")
             return
         write_whole(self.manifest, json.dumps({"format": FORMAT, **asdict(manifest)}, indent=2) + "\n")
         write_whole(self.config, settings.text)
@@ -57,8 +60,17 @@ class RunFolder:
     def release(self) -> None:
         self._lock.release()
 
-    def _require_same_run(self, settings: Settings, manifest: Manifest) -> None:
-        stored_checksum = self.read_manifest().data_checksum
+    def is_locked(self) -> bool:
+        if not Path(self._lock.lock_file).exists():
+            return False
+        try:
+            with self._lock.acquire(blocking=False):
+                return False
+        except Timeout:
+            return True
+
+    def require_same_settings(self, settings: Settings) -> None:
+        self.read_manifest()
         stored, given = identity_of(resolved(self.config)), settings.identity
         for key in stored | given:
             if stored.get(key) != given.get(key):
@@ -66,8 +78,6 @@ class RunFolder:
                     f"{self.path} holds a run with a different configuration "
                     f"({key} is {stored.get(key)} there and {given.get(key)} here): pass another --out"
                 )
-        if stored_checksum != manifest.data_checksum:
-            raise InputError(f"the data has changed since the run in {self.path} began: pass another --out")
 
     def read_manifest(self) -> Manifest:
         if not self.manifest.is_file():
@@ -82,8 +92,8 @@ class RunFolder:
     def read_metrics(self) -> dict[str, float] | None:
         return _read_json(self.metrics) if self.metrics.exists() else None
 
-    def write_model(self, model: nn.Module) -> None:
-        write_whole(self.model, save({name: t.cpu().contiguous().clone() for name, t in model.state_dict().items()}))
+    def write_model(self, weights: Mapping[str, Tensor]) -> None:
+        write_whole(self.model, save({name: t.cpu().contiguous().clone() for name, t in weights.items()}))
 
     def write_metrics(self, metrics: Mapping[str, float]) -> None:
         write_whole(self.metrics, json.dumps(metrics, indent=2) + "\n")

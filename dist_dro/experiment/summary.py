@@ -17,8 +17,8 @@ def comparison(runs: Mapping[Path, Mapping[str, float]]) -> str:
     lines: list[list[str]] = []
     heading: list[str] = []
     for folder, metrics in runs.items():
-        classifies = "test_accuracy" in metrics
-        titles = ["test accuracy" if classifies else "test loss", f"under PGD-{metrics['attack_steps']}"]
+        classifies, rows = "test_accuracy" in metrics, "validation" if metrics["validation"] else "test"
+        titles = [f"{rows} {'accuracy' if classifies else 'loss'}", f"under PGD-{metrics['attack_steps']}"]
         titles = ["run", "radius", *titles, f"worst of {metrics['attack_samples']:,} samples", "training"]
         if titles != heading:
             lines.append(heading := titles)

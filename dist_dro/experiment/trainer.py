@@ -2,9 +2,11 @@
 
 import hashlib
 import time
-from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from threading import Event
 
 import numpy as np
 import torch
@@ -13,6 +15,8 @@ from torch import Tensor
 
 import dist_dro as dro
 from dist_dro.evaluation.metrics import Evaluator
+from dist_dro.experiment import slurm
+from dist_dro.experiment.batches import Batches, Step
 from dist_dro.experiment.checkpoints import read_newest_checkpoint, write_checkpoint
 from dist_dro.experiment.data import Preprocessing
 from dist_dro.experiment.learner import Learner
@@ -22,32 +26,35 @@ from dist_dro.experiment.summary import comparison, headline_names
 from dist_dro.experiment.tracking import Tracker
 from dist_dro.parallel.launch import world_of
 from dist_dro.parallel.mesh import require_shards
+from dist_dro.parallel.watch import Watch
 
 _TESTS_PER_RUN = 50  # points on TensorBoard's test curves
 
 
-def run_training(settings: Settings) -> None:
-    config = settings.config
-    accelerator = dro.make_accelerator(mixed_precision=config.mixed_precision)
+def run_training(settings: Settings) -> bool:
+    """Whether the run is finished. If not it was asked to stop, and has saved."""
+    accelerator = dro.make_accelerator(mixed_precision=settings.config.mixed_precision)
     # A step streams any number of rows, so an update's batches go in as one and need no division.
     accelerator.gradient_accumulation_steps = 1
-    try:
-        Trainer(settings, accelerator).run()
-    finally:
-        accelerator.state.destroy_process_group()
+    with Watch(world_of(accelerator)) as watch:
+        is_finished = Trainer(settings, accelerator, watch.stop).run()
+        if not is_finished and not any(watch.world.gather_objects(watch.interrupted_at)):
+            watch.world.on_first(slurm.requeue_own_job)
+    accelerator.state.destroy_process_group()
+    return is_finished
 
 
 class Trainer:
     """Every rank holds all rows and takes its share of each batch. Only the first touches the run folder."""
 
-    def __init__(self, settings: Settings, accelerator: Accelerator) -> None:
+    def __init__(self, settings: Settings, accelerator: Accelerator, stop: Event) -> None:
         self.settings = settings
         self.config = config = settings.config
-        self.say = accelerator.print
+        self.say = partial(accelerator.print, flush=True)
         self.world = world_of(accelerator)
         require_shards(config.sample_shards, self.world.size)
         with self.world.failing_together():
-            data = config.data.read()
+            data = config.data.read().validating(config.validation)
         if len(set(self.world.gather_objects(data.checksum()))) > 1:
             raise dro.InputError("the ranks read different data: give every node the same files")
         preprocessing = Preprocessing.fit(data, one_scale=config.data.one_scale)
@@ -55,14 +62,18 @@ class Trainer:
         dtype, device = config.torch_dtype, accelerator.device
         self.x, self.test_x = (preprocessing.inputs(x, dtype).to(device) for x in (data.train_x, data.test_x))
         self.y, self.test_y = (preprocessing.targets(y, dtype).to(device) for y in (data.train_y, data.test_y))
-        self.learner = Learner(config, preprocessing, accelerator)
+        self.learner = Learner(config, preprocessing, accelerator, stop)
         self.evaluator = Evaluator(self.learner.model, preprocessing.loss, self.world)
+        self.stop = stop
         self.folder = RunFolder(Path(config.out).expanduser() if config.out else _default_folder(settings))
-        self.rows_per_step = config.batch_size * config.gradient_accumulation_steps
-        self.steps_per_epoch = -(-len(self.x) // self.rows_per_step)
-        self.steps = config.epochs * self.steps_per_epoch
+        self.batches = Batches(
+            len(self.x), config.epochs, config.batch_size, config.gradient_accumulation_steps, config.seed
+        )
+        self.steps = self.batches.steps
+        if config.iterate == "random":
+            self.steps = dro.random_iterate(self.steps, config.seed)
 
-    def run(self) -> None:
+    def run(self) -> bool:
         try:
             self.world.on_first(lambda: self.folder.claim(self.settings, self.manifest))
             metrics = self.world.on_first(self.folder.read_metrics)
@@ -70,20 +81,23 @@ class Trainer:
                 metrics = self._train_and_test()
             else:
                 self.say(f"The run in {self.folder.path} is finished already.")
+        except dro.StepAbandoned:
+            self.say(f"Stopped and saved after step {self.learner.progress.step}. The same command resumes.")
+            return False
         finally:
             self.folder.release()
         self.say(comparison({self.folder.path: metrics}))
+        return True
 
     def _train_and_test(self) -> dict[str, float]:
         config, shards = self.config, self.config.sample_shards
         self.say(
             f"{config.objective}\n{type(config.data).__name__}: {len(self.x):,} training rows. "
-            f"Mesh: {self.world.size // shards} x {shards} (data groups x sample shards) on {self.x.device.type}.",
-            flush=True,
+            f"Mesh: {self.world.size // shards} x {shards} (data groups x sample shards) on {self.x.device.type}."
         )
         if state := self.world.on_first(lambda: read_newest_checkpoint(self.folder.checkpoints)):
             self.learner.load_state_dict(state)
-            self.say(f"Resuming after step {self.learner.progress.step} of {self.steps}.", flush=True)
+            self.say(f"Resuming after step {self.learner.progress.step} of {self.steps}.")
         step = self.learner.progress.step
         tracker = Tracker(self.folder.tensorboard, step=step, steps=self.steps, writes=self.world.rank == 0)
         with closing(tracker):
@@ -91,12 +105,14 @@ class Trainer:
             tracker.hyperparameters(self.settings.identity, [f"final/{name}" for name in headline])
             self._train(tracker)
             tracker.end_training()
-            self.world.on_first(lambda: self.folder.write_model(self.learner.model))
+            weights = self.learner.weights()
+            self.world.on_first(lambda: self.folder.write_model(weights))
             metrics = self._test()
             tracker.log(self.steps, "final", metrics)
         metrics |= {
             "steps": self.steps,
             "train_seconds": self.learner.progress.train_seconds,
+            "validation": config.validation,
             "test_rows": len(self.test_x),
             "attack_radius": float(np.max(config.test_ball.radius)),
             "attack_steps": config.evaluation.steps,
@@ -106,37 +122,33 @@ class Trainer:
         return metrics
 
     def _train(self, tracker: Tracker) -> None:
-        config, learner, progress = self.config, self.learner, self.learner.progress
-        test_every = max(1, config.epochs // _TESTS_PER_RUN) * self.steps_per_epoch
-        saved_at = time.monotonic()
-        for rows in self._batches_from(progress.step):
+        progress, saved_at = self.learner.progress, time.monotonic()
+        for step in self.batches.between(progress.step, self.steps):
             started = time.monotonic()
-            tracker.stepped(self._update(rows))
-            step, is_last = progress.step, progress.step == self.steps
-            if step == 1 or step % config.log_every == 0 or is_last:
-                tracker.log_steps(step)
-                clean = self.evaluator.clean(self.x[rows], self.y[rows])
-                tracker.log(step, "train", _named("clean", clean) | {"learning_rate": learner.learning_rate})
-            if step % test_every == 0 or is_last:
-                tracker.log(step, "test", self.evaluator.clean(self.test_x, self.test_y))
-            if config.scheduler_interval == "step" or step % self.steps_per_epoch == 0:
-                learner.step_scheduler()
+            try:
+                self._take(step, tracker)
+            except dro.StepAbandoned:
+                self._save(tracker)
+                raise
             progress.train_seconds += time.monotonic() - started
-            is_due = time.monotonic() - saved_at >= 60 * config.checkpoint_minutes
-            if self.world.max(self.x.new_tensor([is_due])) or is_last:  # the ranks' clocks differ
-                tracker.flush()
-                self.world.on_first(
-                    lambda: write_checkpoint(self.folder.checkpoints, progress.step, learner.state_dict())
-                )
+            is_due = time.monotonic() - saved_at >= 60 * self.config.checkpoint_minutes
+            if self.world.max(self.x.new_tensor([is_due])) or progress.step == self.steps:  # the ranks' clocks differ
+                self._save(tracker)
                 saved_at = time.monotonic()
 
-    def _batches_from(self, step: int) -> Iterator[Tensor]:
-        """Each global batch's rows. An epoch's order depends only on the seed, so a run resumes anywhere."""
-        first_epoch, done = divmod(step, self.steps_per_epoch)
-        for epoch in range(first_epoch, self.config.epochs):
-            order = np.random.default_rng([self.config.seed, epoch]).permutation(len(self.x))
-            yield from torch.as_tensor(order, device=self.x.device).split(self.rows_per_step)[done:]
-            done = 0
+    def _take(self, step: Step, tracker: Tracker) -> None:
+        config, learner, rows = self.config, self.learner, torch.as_tensor(step.rows, device=self.x.device)
+        tracker.stepped(self._update(rows))
+        done = learner.progress.step
+        if done in (1, self.steps) or done % config.log_every == 0:
+            tracker.log_steps(done)
+            clean = self._clean(self.x[rows], self.y[rows])
+            tracker.log(done, "train", _named("clean", clean) | {"learning_rate": learner.learning_rate})
+        is_test_epoch = (step.epoch + 1) % max(1, config.epochs // _TESTS_PER_RUN) == 0
+        if (step.ends_epoch and is_test_epoch) or done == self.steps:
+            tracker.log(done, "test", self._clean(self.test_x, self.test_y))
+        if config.scheduler_interval == "step" or step.ends_epoch:
+            learner.step_scheduler()
 
     def _update(self, rows: Tensor) -> dro.Result:
         own = rows[self.world.share(len(rows))]
@@ -148,15 +160,30 @@ class Trainer:
                 f"step {self.learner.progress.step + 1}: check that row's values and the learning rate"
             ) from error
 
+    def _save(self, tracker: Tracker) -> None:
+        state, step = self.learner.state_dict(), self.learner.progress.step
+
+        def write() -> None:
+            tracker.flush()
+            write_checkpoint(self.folder.checkpoints, step, state)
+
+        self.world.on_first(write)
+
+    def _clean(self, x: Tensor, y: Tensor) -> dict[str, float]:
+        with self.learner.robust.replica.whole():
+            return self.evaluator.clean(x, y)
+
     def _test(self) -> dict[str, float]:
         ball, options, rows = self.config.test_ball, self.config.evaluation, (self.test_x, self.test_y)
-        self.say(f"Testing on {len(self.test_x):,} rows in the {ball}.", flush=True)
+        self.say(f"Testing on {len(self.test_x):,} rows in the {ball}.")
         self.learner.model.eval()
-        return {
-            **_named("test", self.evaluator.clean(*rows)),
-            **_named("adversarial", self.evaluator.attacked(*rows, ball, options.steps)),
-            **_named("robust", self.evaluator.sampled(*rows, ball, options.samples, self.config.seed)),
-        }
+        evaluator = replace(self.evaluator, stop=self.stop)
+        with self.learner.robust.replica.whole():
+            return {
+                **_named("test", evaluator.clean(*rows)),
+                **_named("adversarial", evaluator.attacked(*rows, ball, options.steps)),
+                **_named("robust", evaluator.sampled(*rows, ball, options.samples, self.config.seed)),
+            }
 
 
 def _named(prefix: str, metrics: dict[str, float]) -> dict[str, float]:

@@ -11,7 +11,7 @@ from dist_dro.errors import InputError, require_count, require_positive, require
 from dist_dro.geometry.ball import Ball
 from dist_dro.geometry.extents import Bounds
 from dist_dro.objectives.base import Objective
-from dist_dro.streaming.batch import Batch, spans
+from dist_dro.streaming.batch import Batch
 from dist_dro.streaming.engine import Plan
 
 Solver = Callable[[Callable[[Tensor, Tensor], Tensor], Tensor, Tensor, Ball], Tensor]
@@ -49,7 +49,10 @@ class Adversarial(Objective):
 
     def plan(self, batch: Batch) -> Plan:
         search = self._by_pgd if self.solver is None else self._by_solver
-        return Plan.at(torch.cat([search(batch, rows) for rows in spans(len(batch), batch.chunk)]))
+        points = batch.x.clone()
+        for rows in batch.chunks(len(batch)):
+            points[rows] = search(batch, rows)
+        return Plan.at(points)
 
     def _by_pgd(self, batch: Batch, rows: slice) -> Tensor:
         start = batch.row_noise("start", rows) if self.random_start else None

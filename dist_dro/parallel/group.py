@@ -121,14 +121,19 @@ class Group:
             dist.broadcast(dense, group=self.handle, group_src=0)
             tensor.detach().copy_(dense)
 
+    def describe(self, error: Exception) -> str:
+        """This rank's error, in one line for the others."""
+        if isinstance(error, DistDROError):
+            return str(error)
+        return f"rank {self.rank} raised {type(error).__name__}: {' '.join(str(error).split())}"
+
     @contextmanager
     def failing_together(self) -> Iterator[None]:
         """Run local work; if it raises on any rank, raise on all, so that none is left waiting."""
         try:
             yield
         except Exception as error:
-            known = isinstance(error, DistDROError)
-            self.gather_objects(str(error) if known else f"rank {self.rank} raised {type(error).__name__}: {error}")
+            self.gather_objects(self.describe(error))
             raise
         for message in self.gather_objects(""):
             if message:

@@ -3,23 +3,60 @@
 import atexit
 import os
 import time
+import warnings
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
+from accelerate.utils import parse_flag_from_env
 
 from dist_dro.errors import InputError
 from dist_dro.parallel.group import Group
 
 
 def make_accelerator(**options: Any) -> Accelerator:
-    """`Accelerator(**options)`, whose ranks also join on a machine without a GPU."""
-    accelerator = Accelerator(**{"cpu": not torch.cuda.is_available(), **options})
+    """`Accelerator(**options)`, whose ranks also join on a machine without a GPU, under any back end."""
+    options = {"cpu": not torch.cuda.is_available(), **options}
+    is_deepspeed = "deepspeed_plugin" in options or parse_flag_from_env("ACCELERATE_USE_DEEPSPEED")
+    if is_deepspeed:
+        _prepare_for_deepspeed(options)
+    accelerator = Accelerator(**options)
+    if is_deepspeed:
+        _settle_deepspeed_defaults(accelerator.state.deepspeed_plugin)
+    elif accelerator.distributed_type == DistributedType.MULTI_CPU and parse_flag_from_env("ACCELERATE_USE_FSDP"):
+        # FSDP2 runs on gloo, but accelerate switches it on for GPUs alone.
+        accelerator.state.fsdp_plugin = options.get("fsdp_plugin") or FullyShardedDataParallelPlugin()
+        accelerator.state.distributed_type = DistributedType.FSDP
     world_of(accelerator)
     return accelerator
+
+
+def _prepare_for_deepspeed(options: dict[str, Any]) -> None:
+    if find_spec("deepspeed") is None:
+        raise InputError("this launch needs DeepSpeed: pip install 'dist_dro[deepspeed]'")
+    # DeepSpeed calls torch's collectives by older names, and would print this several times a step.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    if options["cpu"] or parse_flag_from_env("ACCELERATE_USE_CPU"):
+        import deepspeed
+
+        # Told of the CPU in any other way, accelerate drops the plugin and says nothing.
+        os.environ.pop("ACCELERATE_USE_CPU", None)
+        deepspeed.init_distributed("gloo", auto_mpi_discovery=False, verbose=False)
+        PartialState(cpu=True)
+        options["cpu"] = False
+
+
+def _settle_deepspeed_defaults(plugin: Any) -> None:
+    """No clipping unless it was asked for, and no need of a loader to tell the batch size, which only logs use."""
+    config = plugin.deepspeed_config
+    for key, default in (("gradient_clipping", 0.0), ("train_micro_batch_size_per_gpu", 1)):
+        if config.get(key, "auto") == "auto":
+            config[key] = default
+    plugin.gradient_clipping = config["gradient_clipping"]
 
 
 def world_of(accelerator: Accelerator) -> Group:

@@ -1,20 +1,21 @@
 """This rank's copy of the model: its precision, its backward pass and the averaging of its gradients."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
+from typing import Any
 
 import torch
-from accelerate import Accelerator, DistributedType
+from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from dist_dro.errors import InputError
 from dist_dro.parallel.group import Group
 from dist_dro.parallel.launch import world_of
 
 _BUCKET_BYTES = 64 * 2**20
-_SHARDING_BACK_ENDS = (DistributedType.DEEPSPEED, DistributedType.FSDP, DistributedType.MEGATRON_LM)
 
 
 class Replica:
@@ -25,8 +26,6 @@ class Replica:
     """
 
     def __init__(self, model: nn.Module, loss_fn: object, accelerator: Accelerator | None) -> None:
-        if accelerator is not None and accelerator.distributed_type in _SHARDING_BACK_ENDS:
-            raise InputError(f"{accelerator.distributed_type.value} is not supported: launch with plain DDP")
         self.accelerator = accelerator
         inner = getattr(model, "_orig_mod", model)  # accelerate compiles around the wrapper
         self.ddp = inner if isinstance(inner, DistributedDataParallel) else None
@@ -43,6 +42,33 @@ class Replica:
     def start_equal(self) -> None:
         for tensor in chain(self.modules.parameters(), self.modules.buffers()):
             self.world.copy_from_first(tensor)
+
+    def whole(self) -> AbstractContextManager[None]:
+        """Inside, `model` is a plain module that each rank may run on its own. All ranks enter together."""
+        return nullcontext()
+
+    def trainable(self) -> list[nn.Parameter]:
+        parameters = [parameter for parameter in self.modules.parameters() if parameter.requires_grad]
+        if not parameters:
+            raise InputError("the model has no parameter that requires a gradient: use evaluate() for the value alone")
+        return parameters
+
+    def gathered(self) -> dict[nn.Parameter, Tensor]:
+        """Each parameter's whole value, in full precision."""
+        return {parameter: parameter.detach() for parameter in self.modules.parameters()}
+
+    @torch.no_grad()
+    def assign(self, weights: Mapping[nn.Parameter, Tensor]) -> None:
+        """From whole values, equal on all ranks."""
+        for parameter, values in weights.items():
+            parameter.copy_(values)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """As one process would hold it, so that it loads on any layout and back end."""
+        return optimizer.state_dict()
+
+    def load_optimizer_state(self, optimizer: Optimizer, stored: dict[str, Any]) -> None:
+        optimizer.load_state_dict(stored)
 
     def autocast(self) -> AbstractContextManager[object]:
         if self.accelerator is None or not self.accelerator.native_amp:
@@ -72,9 +98,7 @@ class Replica:
     @contextmanager
     def accumulating(self) -> Iterator[None]:
         """Add the gradients made inside to `.grad` and average them, or on an error leave `.grad` as it was."""
-        parameters = [parameter for parameter in self.modules.parameters() if parameter.requires_grad]
-        if not parameters:
-            raise InputError("the model has no parameter that requires a gradient: use evaluate() for the value alone")
+        parameters = self.trainable()
         totals = [parameter.grad for parameter in parameters]
         for parameter in parameters:
             parameter.grad = None
@@ -84,9 +108,14 @@ class Replica:
         finally:
             for parameter, total in zip(parameters, totals, strict=True):
                 parameter.grad = total
-        if self.world.size > 1 and self._is_sync_step():
+        if self._is_sync_step():
+            self.average(parameters)
+
+    def average(self, parameters: list[nn.Parameter]) -> None:
+        """Their gradients, over all ranks."""
+        if self.world.size > 1:
             for bucket in _buckets(parameters):
-                self._average(bucket)
+                self._average_bucket(bucket)
 
     def _is_sync_step(self) -> bool:
         if self.ddp is not None:
@@ -94,7 +123,7 @@ class Replica:
         return self.accelerator is None or bool(self.accelerator.sync_gradients)
 
     @torch.no_grad()
-    def _average(self, parameters: list[nn.Parameter]) -> None:
+    def _average_bucket(self, parameters: list[nn.Parameter]) -> None:
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
         # A parameter that no rank used keeps `grad = None`, as in one process, so that optimisers skip it.
         used = gradients[0].new_tensor([p.grad is not None for p in parameters])

@@ -15,7 +15,7 @@ from dist_dro.sampling.base import Sampler, Target
 from dist_dro.sampling.monte_carlo import MonteCarlo
 from dist_dro.sampling.schedules import Schedule, count_at
 from dist_dro.sampling.terrain import Peaks, Terrain, terrain_of
-from dist_dro.streaming.batch import Batch, Cloud, spans
+from dist_dro.streaming.batch import Batch, Cloud
 from dist_dro.streaming.slopes import uphill, with_slopes
 
 _LEAST_BUDGET, _MOST_BUDGET = 8, 10**6  # the draws are kept, for all rows
@@ -130,8 +130,8 @@ class _Search:
         batch, size = self.batch, self.frame.size
         starts = starts.flatten(0, 1)
         climbers = batch.indices(batch.group.share(len(starts)))
-        found = starts.new_empty(len(climbers), 2 * size + 1, dtype=torch.float64)
-        for some in spans(len(climbers), batch.chunk):
+        found = starts.new_zeros(len(climbers), 2 * size + 1, dtype=torch.float64)
+        for some in batch.chunks(len(climbers)):
             found[some] = self._climb(starts[climbers[some]], climbers[some] // self.effort.starts)
         found = batch.group.join_shares(found, len(starts)).view(len(batch), self.effort.starts, -1)
         return Peaks(*found.split([size, size, 1], dim=2))
@@ -170,9 +170,9 @@ class _Search:
         turns = [len(range(start, near, starts)) for start in range(starts)]
         log_shares = peaks.centres.new_tensor([math.log(turn / count) for turn in turns])
         every_peak = Peaks(peaks.centres[:, None], peaks.slopes[:, None], peaks.curvatures[:, None])
-        units = peaks.centres.new_empty(len(batch), share.stop - share.start, size)
-        log_importance = units.new_empty(units.shape[:2])
-        for some in spans(units.shape[1], _DENSITY_VALUES // peaks.centres.numel()):
+        units = peaks.centres.new_zeros(len(batch), share.stop - share.start, size)
+        log_importance = units.new_zeros(units.shape[:2])
+        for some in batch.chunks(units.shape[1], max(1, _DENSITY_VALUES // peaks.centres.numel())):
             first, last = share.start + some.start, share.start + some.stop
             edge = min(max(near, first), last)
             samples = batch.indices(slice(first, edge))

@@ -9,7 +9,7 @@ from dist_dro.errors import require_count, require_positive
 from dist_dro.geometry.frame import Frame
 from dist_dro.geometry.norms import project
 from dist_dro.sampling.base import Sampler, Target
-from dist_dro.streaming.batch import Batch, Cloud, spans
+from dist_dro.streaming.batch import Batch, Cloud
 from dist_dro.streaming.slopes import uphill
 
 _MOST_CHAINS = 10**5  # their end points are kept
@@ -54,7 +54,7 @@ class Langevin(Sampler):
         frame, share = target.ball.frame(batch.x), batch.group.share(self.n)
         rows, chains = torch.cartesian_prod(batch.indices(slice(0, len(batch))), batch.indices(share)).unbind(1)
         ends, values = batch.x.new_empty(len(rows), frame.size), batch.x.new_empty(len(rows), dtype=torch.float64)
-        for some in spans(len(rows), batch.chunk):
+        for some in batch.chunks(len(rows)):
             ends[some], values[some] = self._run(batch, target, frame, rows[some], chains[some])
         width = share.stop - share.start
         ends, values = ends.view(len(batch), width, frame.size), values.view(len(batch), width)
@@ -69,6 +69,8 @@ class Langevin(Sampler):
         units = target.ball.draw(noise.at(0), frame.size)
         steepness, value = units.new_zeros(len(rows), 1), units.new_zeros(len(rows), dtype=torch.float64)
         for step in range(1, self.steps + 1):
+            if batch.is_stopping:
+                break
             # The objective is the integral, over the coldness from 0 to 1, of the mean loss at that coldness.
             coldness, before = (step / self.steps) ** 2, ((step - 1) / self.steps) ** 2
             losses, gradients = uphill(batch.loss, frame.points(rows, units), targets)

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
+from threading import Event
 
 import torch
 from torch import Tensor
@@ -52,6 +54,7 @@ class Batch:
     chunk: int
     seed: int
     step: int
+    stop: Event | None = None
     faults: Tensor = field(init=False)  # for each row, NaN if this rank met a NaN or infinite loss there, else 0
 
     def __post_init__(self) -> None:
@@ -68,6 +71,15 @@ class Batch:
     def table_points(self) -> int:
         """How many losses may be held at once."""
         return min(_TABLE_CHUNKS * self.chunk, _LARGEST_TABLE)
+
+    @property
+    def is_stopping(self) -> bool:
+        """If so the step will be abandoned. This rank then spares the model, but still meets every collective."""
+        return self.stop is not None and self.stop.is_set()
+
+    def chunks(self, count: int, longest: int | None = None) -> Iterator[slice]:
+        """Spans of local work, which end early if the step is being abandoned."""
+        return takewhile(lambda _: not self.is_stopping, spans(count, longest or self.chunk))
 
     def noise(self, stream: str, *, fresh: bool = True) -> Noise:
         return Noise.named(self.seed, self.step if fresh else "fixed", stream, like=self.x)
@@ -93,13 +105,13 @@ class Batch:
         """This rank's share of the samples, as tables `[rows, share]`, a chunk at a time and with no graph."""
         row_indices, sample_indices = self.indices(rows)[:, None], self.indices(cloud.share)
         height, width = rows.stop - rows.start, cloud.share.stop - cloud.share.start
-        if 0 < height * width <= self.chunk:
+        if 0 < height * width <= self.chunk and not self.is_stopping:
             return self.checked(self.look(cloud, row_indices, sample_indices, cost), rows)
-        losses = self.x.new_empty(height, width, dtype=torch.float64)
-        costs = None if cost is None else torch.empty_like(losses)
+        losses = self.x.new_zeros(height, width, dtype=torch.float64)
+        costs = None if cost is None else torch.zeros_like(losses)
         # Many rows by few samples, so that the rows of a chunk share the making of their noise.
         for down in spans(height, self.chunk):
-            for across in spans(width, self.chunk // (down.stop - down.start)):
+            for across in self.chunks(width, self.chunk // (down.stop - down.start)):
                 found = self.look(cloud, row_indices[down], sample_indices[across], cost)
                 losses[down, across] = found.losses
                 if costs is not None and found.costs is not None:

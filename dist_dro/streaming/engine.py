@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from dist_dro.errors import StepAbandoned
 from dist_dro.geometry.costs import Cost
 from dist_dro.streaming.batch import Batch, Cloud, Scan, spans
 from dist_dro.streaming.selection import Selection, resampled, select
@@ -77,12 +78,14 @@ class Engine:
             done = min(len(batch), max(1, batch.chunk // share))
             outcomes.append(self._in_one_pass(slice(0, done)))
             survival = float(batch.group.sum(outcomes[0].survivors.clone())) / (done * size)
-        if can_keep_graph and survival is not None and survival > _SCAN_PAYS_BELOW:
-            process, points = self._in_one_pass, batch.chunk
-        else:
-            process, points = self._scan_and_replay, batch.table_points
-        for rows in spans(len(batch) - done, points // share):
-            outcomes.append(process(slice(done + rows.start, done + rows.stop)))
+        keeps_graph = can_keep_graph and survival is not None and survival > _SCAN_PAYS_BELOW
+        for table in spans(len(batch) - done, batch.table_points // share):
+            if table.start and batch.stop is not None and batch.group.max(batch.faults.new_tensor(batch.is_stopping)):
+                raise StepAbandoned
+            first = done + table.start
+            for rows in spans(table.stop - table.start, batch.chunk // share if keeps_graph else len(batch)):
+                process = self._in_one_pass if keeps_graph else self._scan_and_replay
+                outcomes.append(process(slice(first + rows.start, first + rows.stop)))
         if len(outcomes) == 1:
             return outcomes[0]
         return Outcome(
@@ -95,7 +98,7 @@ class Engine:
         weighing, selection = self._weigh(batch.scan(cloud, rows, self.plan.cost), rows)
         if self.backward is not None:
             survivors = selection.weights.nonzero()
-            for chunk in spans(len(survivors), batch.chunk):
+            for chunk in batch.chunks(len(survivors)):
                 row, sample = survivors[chunk].unbind(1)
                 with torch.enable_grad():
                     losses = batch.look(cloud, row + rows.start, sample + cloud.share.start).losses
@@ -106,7 +109,7 @@ class Engine:
         """Keep the scan's graph and go backward through it, which is cheaper when most samples survive."""
         assert self.backward is not None
         batch, cloud = self.batch, self.plan.cloud
-        if cloud.share.start == cloud.share.stop:
+        if cloud.share.start == cloud.share.stop or batch.is_stopping:
             return self._scan_and_replay(rows)
         with torch.enable_grad():
             scan = batch.look(cloud, batch.indices(rows)[:, None], batch.indices(cloud.share), self.plan.cost)

@@ -107,7 +107,9 @@ def _at_the_quantile(sample: Sample, divergence: CVaR, resolution: float) -> Dua
         candidates = (scores * sign[:, None]).masked_fill_(is_above != goes_up[:, None], -math.inf)
         nearest = row_max(candidates, sample.group) * sign
         low, high = torch.where(is_open & goes_up, nearest, low), torch.where(is_open & ~goes_up, nearest, high)
-    return Dual.at(low, scores - low[:, None], sharing_ties(low[:, None], sample, divergence, resolution), sample, divergence)
+    return Dual.at(
+        low, scores - low[:, None], sharing_ties(low[:, None], sample, divergence, resolution), sample, divergence
+    )
 
 
 def sharing_ties(eta: Tensor, sample: Sample, divergence: CVaR, resolution: float) -> Tensor:

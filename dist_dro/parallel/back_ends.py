@@ -1,0 +1,29 @@
+"""Which back end holds a model. Each is imported only where it is used."""
+
+from accelerate import Accelerator, DistributedType
+from torch import nn
+
+from dist_dro.errors import InputError
+from dist_dro.parallel.replica import Replica
+from dist_dro.parallel.sharded import is_from
+
+
+def replica_of(model: nn.Module, loss_fn: object, accelerator: Accelerator | None) -> Replica:
+    if is_from("deepspeed", type(model)):
+        from dist_dro.parallel.zero import ZeROReplica
+
+        return ZeROReplica(model, loss_fn, accelerator)
+    kind = None if accelerator is None else accelerator.distributed_type
+    if kind == DistributedType.DEEPSPEED:
+        raise InputError("under DeepSpeed, pass the model that accelerator.prepare(model, optimizer) returned")
+    if kind == DistributedType.MEGATRON_LM or any(
+        type(m).__name__ == "FullyShardedDataParallel" for m in model.modules()
+    ):
+        raise InputError("Megatron-LM and FSDP1 are not supported: use DDP, DeepSpeed ZeRO or fsdp_version 2")
+    if any(is_from("torch.distributed.fsdp", hook) for m in model.modules() for hook in m._forward_pre_hooks.values()):
+        from dist_dro.parallel.fsdp import FSDPReplica
+
+        if accelerator is None:
+            raise InputError("an FSDP model needs robustify(accelerator=...)")
+        return FSDPReplica(model, loss_fn, accelerator)
+    return Replica(model, loss_fn, accelerator)

@@ -1,0 +1,131 @@
+"""DeepSpeed ZeRO 1, 2 and 3, whose engine takes the optimiser's step within the backward pass."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from deepspeed import utils, zero
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.optim import Optimizer
+
+from dist_dro.errors import InputError
+from dist_dro.parallel.sharded import ShardedReplica
+
+
+class ZeROReplica(ShardedReplica):
+    package = "deepspeed"
+
+    def __init__(self, engine: Any, loss_fn: object, accelerator: Accelerator | None) -> None:
+        super().__init__(engine.module, loss_fn, accelerator)
+        self.engine = engine
+        if accelerator is None or not engine.zero_optimization() or engine.optimizer is None:
+            raise InputError("DeepSpeed needs ZeRO stage 1, 2 or 3, an optimiser, and robustify(accelerator=...)")
+        if isinstance(loss_fn, nn.Module) and any(p.requires_grad for p in loss_fn.parameters()):
+            raise InputError("DeepSpeed does not train the parameters of loss_fn: move them into the model")
+        plugin = accelerator.state.deepspeed_plugin
+        if "gradient_clipping" not in plugin.deepspeed_config:
+            engine.optimizer.clip_grad = 0.0  # DeepSpeed's own default clips
+        elif engine.gradient_clipping() == 1 and plugin.gradient_clipping in (None, "auto"):
+            raise InputError(
+                "DeepSpeed would clip gradients at 1.0, which accelerate fills in unasked: set gradient_clipping "
+                "to 0, or build the accelerator with dro.make_accelerator(), which clips only if you set a value"
+            )
+
+    def autocast(self) -> AbstractContextManager[object]:
+        dtype = torch.float16 if self.engine.fp16_enabled() else torch.bfloat16
+        is_mixed = bool(self.engine.fp16_enabled() or self.engine.bfloat16_enabled())
+        return torch.autocast(self.engine.device.type, dtype, enabled=is_mixed)
+
+    def gathered(self) -> dict[nn.Parameter, Tensor]:
+        return {parameter: self._in_float32(parameter) for parameter in self.modules.parameters()}
+
+    def _in_float32(self, parameter: nn.Parameter) -> Tensor:
+        is_split = self.engine.zero_optimization_partition_weights()
+        if not is_split and parameter.dtype == torch.float32:
+            return parameter.detach()
+        master: Tensor | None = utils.safe_get_full_fp32_param(parameter) if parameter.requires_grad else None
+        if master is not None:
+            return master
+        with zero.GatheredParameters(parameter):
+            return parameter.detach().to(torch.promote_types(parameter.dtype, torch.float32), copy=True)
+
+    @torch.no_grad()
+    def assign(self, weights: Mapping[nn.Parameter, Tensor]) -> None:
+        for parameter, values in weights.items():
+            self._set(parameter, values)
+            with zero.GatheredParameters(parameter, modifier_rank=0):
+                parameter.data.copy_(values)
+
+    def _set(self, parameter: nn.Parameter, whole: Tensor, key: str | None = None) -> None:
+        """The float32 master weights, or the optimiser's state under `key`."""
+        whole = whole.to(self.engine.device)
+        if self.engine.zero_optimization_partition_weights():
+            # Stage 3 pads its shares, which DeepSpeed's setters of whole values overlook.
+            size = utils.safe_get_local_fp32_param(parameter).numel()
+            own = whole.flatten()[size * self.world.rank :][:size]
+            values = functional.pad(own, (0, size - len(own)))
+            set_weights, set_state = utils.safe_set_local_fp32_param, utils.safe_set_local_optimizer_state
+        else:
+            values = whole
+            set_weights, set_state = utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state
+        if key is None:
+            set_weights(parameter, values)
+        else:
+            set_state(parameter, values, key)
+
+    def backward(self, losses: Tensor, weights: Tensor) -> None:
+        torch.autograd.backward(losses, weights * self._loss_scale)
+
+    @property
+    def _loss_scale(self) -> float:
+        return float(self.engine.optimizer.loss_scale) if self.engine.fp16_enabled() else 1.0
+
+    def _hand_over(self, stand_ins: dict[nn.Parameter, nn.Parameter]) -> None:
+        assert self.accelerator is not None
+        gradients = {p: None if s.grad is None else s.grad.div_(self._loss_scale) for p, s in stand_ins.items()}
+        self._through_engine(gradients, steps=self.accelerator.sync_gradients)
+
+    def _through_engine(self, gradients: Mapping[nn.Parameter, Tensor | None], *, steps: bool) -> None:
+        """One backward pass, the same on every rank, of a linear function that has these gradients."""
+        self.engine.set_gradient_accumulation_boundary(steps)
+        with zero.GatheredParameters(list(gradients)), torch.enable_grad():
+            self.engine.backward(sum((p * (0 if g is None else g)).sum() for p, g in gradients.items()))
+        if steps:
+            self.engine.step()
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        flat: dict[str, Any] = next(iter(optimizer.state.values()), {})
+        state = {
+            place: {k: utils.safe_get_full_optimizer_state(p, k) if _is_split(v) else v for k, v in flat.items()}
+            for place, p in enumerate(self.modules.parameters())
+            if flat and p.requires_grad
+        }
+        (group,) = optimizer.param_groups
+        stored = {
+            "state": state,
+            "param_groups": [{**group, "params": list(range(len(list(self.modules.parameters()))))}],
+        }
+        scaler = vars(self.engine.optimizer.loss_scaler) if self.engine.fp16_enabled() else {}
+        return stored | {"loss_scaler": {key: value for key, value in scaler.items() if isinstance(value, int | float)}}
+
+    def load_optimizer_state(self, optimizer: Optimizer, stored: dict[str, Any]) -> None:
+        """This moves the weights, so load them afterwards."""
+        (group,), parameters = stored["param_groups"], list(self.modules.parameters())
+        if stored["state"]:
+            self._through_engine(dict.fromkeys(self.trainable()), steps=True)  # makes the state that is overwritten
+        for place, own in stored["state"].items():
+            for key, value in own.items():
+                if _is_split(value):
+                    self._set(parameters[place], value, key)
+                else:
+                    for flat in optimizer.state.values():
+                        flat[key] = value.clone() if isinstance(value, Tensor) else value
+        optimizer.param_groups[0].update({key: value for key, value in group.items() if key != "params"})
+        vars(self.engine.optimizer.loss_scaler).update(stored.get("loss_scaler", {}))
+
+
+def _is_split(value: object) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0
