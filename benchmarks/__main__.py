@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.common import Problem
 
-NAMES = ("speed", "sharding", "memory")
+NAMES = ("speed", "sharding", "memory", "adaptive", "sinkhorn")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
@@ -22,4 +22,4 @@ with tempfile.TemporaryDirectory() as folder:
     saved = Path(folder, "problem.safetensors")
     Problem.trained(options.avila).save(saved)
     for name in options.only:
-        import_module(f"benchmarks.{name}").run(saved)
+        import_module(f"benchmarks.{name}").run(saved, options.avila)

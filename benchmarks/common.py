@@ -31,14 +31,14 @@ class Problem:
     y: Tensor
 
     @staticmethod
-    def trained(avila: str | None) -> "Problem":
+    def trained(avila: str | None, ball: dro.Ball = BALL, epochs: int = 30) -> "Problem":
         data = dro.Avila(avila).read()
         preprocessing = Preprocessing.fit(data, one_scale=False)
         x, y = preprocessing.inputs(data.train_x), preprocessing.targets(data.train_y)
         model = dro.MLP().initialised(8, 12, seed=0, dtype=torch.float32)
-        robust = dro.robustify(model, cross_entropy, dro.Adversarial(BALL, steps=5))
+        robust = dro.robustify(model, cross_entropy, dro.Adversarial(ball, steps=5))
         optimizer, order = torch.optim.Adam(model.parameters(), 3e-3), torch.Generator().manual_seed(0)
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 30)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
         for _ in range(schedule.T_max):
             for rows in torch.randperm(len(x), generator=order).split(ROWS):
                 optimizer.zero_grad()
@@ -60,7 +60,7 @@ class Problem:
     def dense_losses(self, offsets: Tensor) -> Tensor:
         """`[rows, N]` with the whole graph, as the papers' methods are usually written."""
         points = (self.x[:, None] + offsets).flatten(0, 1)
-        return cross_entropy(self.model(points), self.y.repeat_interleave(len(offsets))).view(len(self.x), -1)
+        return cross_entropy(self.model(points), self.y.repeat_interleave(offsets.shape[-2])).view(len(self.x), -1)
 
 
 def median_seconds(*steps: Callable[[], object], budget: float = 3.0) -> list[float]:

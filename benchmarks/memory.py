@@ -12,18 +12,30 @@ import torch
 import dist_dro as dro
 from benchmarks.common import BALL, Problem, cross_entropy, print_table
 
+HEADING = ["replayed", "peak resident MiB", "seconds", "microseconds a point"]
 
-def run(saved: Path) -> None:
-    def row(samples: int, temperature: float) -> list[str]:
-        command = [sys.executable, "-m", __name__, str(saved), str(samples), str(temperature)]
-        seconds, mebibytes, replayed, points = json.loads(subprocess.check_output(command))
-        figures = [f"{replayed:.2%}", f"{mebibytes:.0f}", f"{seconds:.1f}", f"{1e6 * seconds / points:.2f}"]
-        return [f"{samples:,}", f"{temperature:g}", *figures]
 
+def measured(saved: Path, objective: str) -> list[str]:
+    """The cells under `HEADING`, for an objective given as an expression."""
+    seconds, mebibytes, replayed, points = json.loads(
+        subprocess.check_output([sys.executable, "-m", __name__, saved, objective])
+    )
+    return [f"{replayed:.2%}", f"{mebibytes:.0f}", f"{seconds:.1f}", f"{1e6 * seconds / points:.2f}"]
+
+
+def run(saved: Path, avila: str | None) -> None:
     print_table(
         "One step of 100 rows, as N grows",
-        ["N", "tau", "replayed", "peak resident MiB", "seconds", "microseconds a point"],
-        (row(samples, temperature) for temperature in (1e-4, 10) for samples in (15_000, 150_000, 500_000)),
+        ["N", "tau", *HEADING],
+        (
+            [
+                f"{n:,}",
+                f"{temperature:g}",
+                *measured(saved, f"dro.SmoothedPRO(dro.{BALL!r}, {temperature}, dro.Uniform({n}))"),
+            ]
+            for temperature in (1e-4, 10)
+            for n in (15_000, 150_000, 500_000)
+        ),
     )
 
 
@@ -37,7 +49,7 @@ def peak_mebibytes() -> float:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     problem = Problem.load(sys.argv[1])
-    objective = dro.SmoothedPRO(BALL, float(sys.argv[3]), dro.Uniform(int(sys.argv[2])))
+    objective = eval(sys.argv[2], {"dro": dro, "inf": float("inf")})
     started = time.perf_counter()
     result = dro.robustify(problem.model, cross_entropy, objective).backward(problem.x, problem.y)
     seconds = time.perf_counter() - started

@@ -12,7 +12,7 @@ import dist_dro as dro
 from benchmarks.common import BALL, Problem, cross_entropy, print_table
 
 
-def run(saved: Path) -> None:
+def run(saved: Path, avila: str | None) -> None:
     config = Path(__file__).parents[1] / "launch" / "cpu.yaml"
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", str(config)]
     subprocess.run([*launch, "-m", __name__, str(saved)], check=True)

@@ -30,7 +30,7 @@ def arithmetic_seconds(problem: Problem, points: int) -> float:
     return points * sum(p.numel() for p in problem.model.parameters() if p.ndim == 2) / rate
 
 
-def run(saved: Path) -> None:
+def run(saved: Path, avila: str | None) -> None:
     problem = Problem.load(saved)
     dense, ours, _ = compare(problem, 4096, 1e-4)
     dense_again, per_row, _ = compare(problem, 4096, 1e-4, per_row=True)

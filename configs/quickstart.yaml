@@ -9,9 +9,7 @@ objective:
   init_args:
     ball: {radius: 0.25, p: .inf}  # 1.5 of the 16 grey levels, on every pixel
     temperature: 1e-4
-    sampler:
-      class_path: Uniform
-      init_args: {n: 1024}
+    sampler: Adaptive
 optimizer:
   class_path: Adam
   init_args: {lr: 0.01}

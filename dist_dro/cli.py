@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from dist_dro.errors import DistDROError
@@ -34,7 +35,36 @@ def compare(arguments: Sequence[str]) -> None:
     print(comparison({folder: load(folder).metrics for folder in folders}))
 
 
-_COMMANDS = {command.__name__: command for command in (train, compare)}
+def sweep(arguments: Sequence[str]) -> None:
+    """train a grid of runs, here or on SLURM; called again, it starts what is missing or failed"""
+    parser = argparse.ArgumentParser(prog="dist-dro sweep", description=sweep.__doc__)
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--out", type=Path, help="the folder for the runs, in place of the file's")
+    parser.add_argument("--local", action="store_true", help="run here, even if the file has a slurm section")
+    parser.add_argument("--parallel", type=int, help="runs at a time here; by default one for each GPU, or core")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--dry_run", "--dry-run", action="store_true", help="validate, and print what would start")
+    mode.add_argument("--status", action="store_true", help="show how each run stands")
+    options = parser.parse_args(arguments)
+
+    from dist_dro.experiment.sweeps.plan import read_plan
+    from dist_dro.experiment.sweeps.status import statuses, table
+
+    plan = read_plan(options.file, options.out)
+    if options.status:
+        print(table(plan, statuses(plan)))
+        return
+
+    from dist_dro.experiment.sweeps.starting import show, start
+
+    plan = replace(plan, slurm=None) if options.local else plan
+    if options.dry_run:
+        show(plan)
+    elif not start(plan, options.parallel):
+        sys.exit(1)
+
+
+_COMMANDS = {command.__name__: command for command in (train, sweep, compare)}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

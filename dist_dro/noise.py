@@ -67,6 +67,11 @@ class Noise:
     def at(self, index: Tensor | int) -> "Noise":
         return Noise(splitmix64(self.keys, index), self.dtype)
 
+    def ahead(self, index: Tensor, stride: int) -> "Noise":
+        """Like `at`, with no hashing, for sources that each give at most `stride` numbers or branches."""
+        jump = ((stride | 1) * _INCREMENT + 2**63) % 2**64 - 2**63
+        return Noise(torch.add(self.keys, index, alpha=jump), self.dtype)
+
     def each(self, count: int) -> "Noise":
         """The first `count` branches of one source."""
         return self.at(torch.arange(count, device=self.keys.device))

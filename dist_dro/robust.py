@@ -20,9 +20,9 @@ from dist_dro.parallel.back_ends import replica_of
 from dist_dro.parallel.mesh import Mesh, Rows
 from dist_dro.parallel.replica import Replica
 from dist_dro.streaming.batch import Batch, spans
-from dist_dro.streaming.elu import FastElu
 from dist_dro.streaming.engine import Engine, Outcome
 from dist_dro.streaming.guards import require_pointwise
+from dist_dro.streaming.kernels import FastKernels
 from dist_dro.streaming.point_loss import LossFunction, PointLoss
 from dist_dro.streaming.tuning import Tuning, tune
 
@@ -236,7 +236,11 @@ class Robust:
             self._tunings[situation] = self._probe(objective, x, y, fault)
         tuning = self._tunings[situation]
         group = self.mesh.samples if sharded else self.mesh.alone
-        loss = replace(self.loss, fast_elu=FastElu()) if tuning.fast_elu and not self.exact_kernels else self.loss
+        loss = (
+            replace(self.loss, fast_kernels=FastKernels())
+            if tuning.fast_kernels and not self.exact_kernels
+            else self.loss
+        )
         rows = self.mesh.rows(x, y, census, group)
         return Batch(rows, group, loss, self.chunk_size or tuning.chunk, self.seed, self.step, self.stop)
 
@@ -256,7 +260,7 @@ class Robust:
                 plan = objective.plan(batch)
                 batch.look(plan.cloud, batch.indices(slice(0, len(x))), batch.indices(slice(0, 1)), plan.cost)
         tunings = [theirs for theirs in self.mesh.world.gather_objects(tuning) if theirs]
-        return Tuning(min(t.chunk for t in tunings), all(t.fast_elu for t in tunings))
+        return Tuning(min(t.chunk for t in tunings), all(t.fast_kernels for t in tunings))
 
     def _means_over_world(self, objective: Objective, batch: Batch, outcome: Outcome | None) -> dict[str, float]:
         names = ("value", "effective_samples", "dropped_weight", *objective.diagnostics)

@@ -3,7 +3,9 @@
 import os
 import subprocess
 import sys
+import time
 
+import pytest
 import torch
 
 import dist_dro as dro
@@ -11,9 +13,26 @@ from dist_dro.cli import main
 from tests.ranks import LOOPBACK, forget_accelerate_settings, free_port, rank_environment
 from tests.reference import REPOSITORY
 
-SHORT = ["--epochs=2", "--objective.sampler.n=33", "--evaluation.samples=20", "--evaluation.steps=3"]
-ENVIRONMENT = {**os.environ, **LOOPBACK}
+SHORT = ["--epochs=2", "--objective.sampler=Uniform", "--objective.sampler.n=33"]
+SHORT += ["--evaluation.samples=20", "--evaluation.steps=3"]
+ENVIRONMENT = {**os.environ, **LOOPBACK, "PYTHONPATH": str(REPOSITORY)}
 TRAIN = [sys.executable, "-m", "dist_dro", "train"]
+
+
+def require(present, reason):
+    """Skip a test whose real component is missing, unless REQUIRE_COMPONENTS is set, as it is in CI."""
+    if not present:
+        (pytest.fail if os.environ.get("REQUIRE_COMPONENTS") else pytest.skip)(reason)
+
+
+def wait_until(condition, processes=(), timeout=120, pause=0.02):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        if time.monotonic() > deadline or any(process.poll() is not None for process in processes):
+            for process in processes:
+                process.kill()
+            pytest.fail(f"waited in vain: {[process.communicate() for process in processes]}")
+        time.sleep(pause)
 
 
 def train(out, *arguments):

@@ -1,3 +1,7 @@
+import os
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -5,6 +9,10 @@ from tests.ranks import Ranks, forget_accelerate_settings
 from tests.reference import AVILA
 
 torch.set_num_threads(1)
+# Scripts call this environment's programs by name, and a test that runs in a SLURM job must not requeue it.
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_", "SRUN_"))]:
+    del os.environ[name]
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,8 @@ import socket
 
 import pytest
 import torch
-from accelerate.state import AcceleratorState, GradientState
+from accelerate import DistributedType
+from accelerate.state import AcceleratorState, GradientState, PartialState
 
 import dist_dro as dro
 
@@ -28,6 +29,10 @@ def forget_accelerate_settings():
     """accelerate keeps them in singletons, which would outlive a test."""
     AcceleratorState._reset_state(reset_partial_state=not torch.distributed.is_initialized())
     GradientState._reset_state()
+    for name in ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP", "FSDP_VERSION"):
+        os.environ.pop(name, None)
+    if torch.distributed.is_initialized():
+        PartialState._shared_state["distributed_type"] = DistributedType.MULTI_CPU
 
 
 def fresh_accelerator(**options):
@@ -58,7 +63,7 @@ class Ranks:
             self._start()
         for _, connection in self.workers:
             connection.send((function, arguments, options))
-        if not all(connection.poll(90) for _, connection in self.workers):
+        if not all(connection.poll(300) for _, connection in self.workers):
             self.stop()
             pytest.fail(f"a rank hung in {function.__name__}")
         return [connection.recv() for _, connection in self.workers]

@@ -21,7 +21,7 @@ def test_the_quick_start_on_two_ranks_beats_plain_training(tmp_path):
     assert robust.stdout.count("Mesh: 1 x 2") == 1
     plain, metrics = train(tmp_path / "plain", "--objective=ERM").metrics, dro.load(tmp_path / "robust").metrics
     assert metrics["test_accuracy"] > 0.85
-    assert metrics["adversarial_accuracy"] > plain["adversarial_accuracy"] + 0.1
+    assert metrics["adversarial_accuracy"] > plain["adversarial_accuracy"] + 0.3
 
 
 def test_two_nodes_of_two_ranks_train_the_model_of_one_process(tmp_path):

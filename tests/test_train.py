@@ -153,7 +153,7 @@ def test_regression(tmp_path, dtype):
         ("--objective.ball.radius=-0.1", "radius must be"),
         ("--objective.temperature=0", "temperature must be"),
         ("--objective.temprature=1", "temprature"),
-        ("--objective.sampler.n=1000000000000", "at most"),
+        ("--objective.sampler=Uniform --objective.sampler.n=1000000000000", "at most"),
         ("--objective=Smoothed", "SmoothedPRO"),
         ("--epocs=3", "epocs"),
         ("--epochs=0", "epochs must be"),
@@ -206,7 +206,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     assert parse(["--config", str(tmp_path / "windows.yaml")]).identity == parse([]).identity
 
 
-@pytest.mark.parametrize("name", ["erm", "pgd", "pro_paper"])
+@pytest.mark.parametrize("name", ["erm", "pgd", "pro_paper", "pro_fast", "sinkhorn"])
 def test_the_avila_configurations_train(tmp_path, avila, name):
     smaller = ["--objective.sampler.n=16"] if name == "pro_paper" else []
     arguments = ["--data.path", avila, "--epochs=1", "--evaluation.samples=5", "--evaluation.steps=2", *smaller]

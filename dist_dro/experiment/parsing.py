@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from jsonargparse import ArgumentError, ArgumentParser, set_loader
+from jsonargparse import ArgumentError, ArgumentParser, set_dumper, set_loader
 
 import dist_dro as dro
 from dist_dro.errors import DistDROError, InputError
@@ -26,7 +26,7 @@ _DEFAULTS = {
         "init_args": {
             "ball": {"radius": 0.25},
             "temperature": 1e-4,
-            "sampler": {"class_path": "dist_dro.Uniform", "init_args": {"n": 1024}},
+            "sampler": {"class_path": "dist_dro.Adaptive"},
         },
     },
     "optimizer": {"class_path": "torch.optim.Adam"},
@@ -80,6 +80,7 @@ def _parser() -> ArgumentParser:
     for name in dro.__all__:  # jsonargparse finds a class by its short name only once it is imported
         getattr(dro, name)
     set_loader("checked_yaml", load_yaml, exceptions=(yaml.YAMLError,))
+    set_dumper("checked_yaml", lambda values: yaml.safe_dump(values, sort_keys=False))
     parser = ArgumentParser(
         prog="dist-dro train", exit_on_error=False, print_config="--print_config", parser_mode="checked_yaml"
     )

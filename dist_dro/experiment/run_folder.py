@@ -1,4 +1,4 @@
-"""The run folder: its files, its format and its lock."""
+"""What a run folder holds, and its format."""
 
 import json
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from safetensors.torch import save
 from torch import Tensor
 
@@ -14,6 +14,7 @@ from dist_dro.errors import InputError
 from dist_dro.experiment.data import Preprocessing
 from dist_dro.experiment.files import write_whole
 from dist_dro.experiment.parsing import Settings, identity_of, resolved
+from dist_dro.experiment.run_files import RunFiles
 
 FORMAT = 1
 _HANDOVER_SECONDS = 3  # for the ranks of a killed launcher to save and leave
@@ -27,22 +28,12 @@ class Manifest:
     data_checksum: int
 
 
-class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.manifest = path / "run.json"
-        self.config = path / "config.yaml"
-        self.model = path / "model.safetensors"
-        self.metrics = path / "metrics.json"  # written last: a folder that has it is finished
-        self.tensorboard = path / "tensorboard"
-        self.checkpoints = path / "checkpoints"
-        self._lock = FileLock(path / ".lock")  # the system drops it with the process, however that ends
-
+class RunFolder(RunFiles):
     def claim(self, settings: Settings, manifest: Manifest) -> None:
         """Lock the folder, and start a run in it or check that it holds this same run."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            self._lock.acquire(timeout=_HANDOVER_SECONDS)
+            self.lock.acquire(timeout=_HANDOVER_SECONDS)
         except Timeout:
             raise InputError(f"another job is writing {self.path}: wait for it, or pass another --out") from None
         if not self.manifest.exists():
@@ -58,16 +49,7 @@ class RunFolder:
         write_whole(self.config, settings.text)
 
     def release(self) -> None:
-        self._lock.release()
-
-    def is_locked(self) -> bool:
-        if not Path(self._lock.lock_file).exists():
-            return False
-        try:
-            with self._lock.acquire(blocking=False):
-                return False
-        except Timeout:
-            return True
+        self.lock.release()
 
     def require_same_settings(self, settings: Settings) -> None:
         self.read_manifest()

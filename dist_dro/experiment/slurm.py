@@ -6,6 +6,8 @@ import subprocess
 
 from dist_dro.errors import DistDROError
 
+JOB_VARIABLES = ("SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID")
+USUAL_MAX_ARRAY_SIZE = 1001
 _PATIENCE_SECONDS = 60
 
 
@@ -48,4 +50,6 @@ def queued_jobs() -> dict[str, str]:
 
 def max_array_size() -> int:
     settings = call("scontrol", "show", "config")
-    return min(map(int, re.findall(r"(?:MaxArraySize|max_array_tasks)\s*=\s*(\d+)", settings)), default=1001)
+    return min(
+        map(int, re.findall(r"(?:MaxArraySize|max_array_tasks)\s*=\s*(\d+)", settings)), default=USUAL_MAX_ARRAY_SIZE
+    )

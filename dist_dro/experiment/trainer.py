@@ -93,7 +93,8 @@ class Trainer:
         config, shards = self.config, self.config.sample_shards
         self.say(
             f"{config.objective}\n{type(config.data).__name__}: {len(self.x):,} training rows. "
-            f"Mesh: {self.world.size // shards} x {shards} (data groups x sample shards) on {self.x.device.type}."
+            f"Mesh: {self.world.size // shards} x {shards} (data groups x sample shards) on {self.x.device.type}"
+            f"{self.learner.robust.replica.described}."
         )
         if state := self.world.on_first(lambda: read_newest_checkpoint(self.folder.checkpoints)):
             self.learner.load_state_dict(state)

@@ -14,6 +14,7 @@ from dist_dro.parallel.sharded import ShardedReplica
 
 class FSDPReplica(ShardedReplica):
     package = "torch.distributed.fsdp"
+    described = ", with FSDP2"
 
     def start_equal(self) -> None:
         super().start_equal()

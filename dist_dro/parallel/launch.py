@@ -30,7 +30,7 @@ def make_accelerator(**options: Any) -> Accelerator:
     elif accelerator.distributed_type == DistributedType.MULTI_CPU and parse_flag_from_env("ACCELERATE_USE_FSDP"):
         # FSDP2 runs on gloo, but accelerate switches it on for GPUs alone.
         accelerator.state.fsdp_plugin = options.get("fsdp_plugin") or FullyShardedDataParallelPlugin()
-        accelerator.state.distributed_type = DistributedType.FSDP
+        accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
     world_of(accelerator)
     return accelerator
 

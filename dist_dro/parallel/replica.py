@@ -25,6 +25,8 @@ class Replica:
     passes run on the bare module, and `accumulating` does DDP's work once, by DDP's rules.
     """
 
+    described = ""  # the back end, to end a sentence with
+
     def __init__(self, model: nn.Module, loss_fn: object, accelerator: Accelerator | None) -> None:
         self.accelerator = accelerator
         inner = getattr(model, "_orig_mod", model)  # accelerate compiles around the wrapper

@@ -14,6 +14,14 @@ from torch import nn
 
 from dist_dro.parallel.replica import Replica
 
+_HOOKS = (
+    "_forward_pre_hooks",
+    "_forward_hooks",
+    "_state_dict_pre_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
+
 
 class ShardedReplica(Replica, ABC):
     package: ClassVar[str]  # that of the back end's hooks
@@ -41,7 +49,7 @@ class ShardedReplica(Replica, ABC):
         assert self._stand_ins is not None
         own = vars(module)
         plain: dict[str, Any] = {"_parameters": {key: self._stand_ins.get(p) for key, p in own["_parameters"].items()}}
-        for kind in ("_forward_pre_hooks", "_forward_hooks"):
+        for kind in _HOOKS:
             plain[kind] = OrderedDict(item for item in own[kind].items() if not is_from(self.package, item[1]))
         displaced = {name: own[name] for name in plain}
         own.update(plain)

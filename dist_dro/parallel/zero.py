@@ -21,6 +21,7 @@ class ZeROReplica(ShardedReplica):
     def __init__(self, engine: Any, loss_fn: object, accelerator: Accelerator | None) -> None:
         super().__init__(engine.module, loss_fn, accelerator)
         self.engine = engine
+        self.described = f", with ZeRO-{int(engine.zero_optimization_stage())}"
         if accelerator is None or not engine.zero_optimization() or engine.optimizer is None:
             raise InputError("DeepSpeed needs ZeRO stage 1, 2 or 3, an optimiser, and robustify(accelerator=...)")
         if isinstance(loss_fn, nn.Module) and any(p.requires_grad for p in loss_fn.parameters()):

@@ -56,7 +56,7 @@ class MonteCarlo(PlainSampler):
 
         def points(rows: Tensor, samples: Tensor) -> Tensor:
             # Keyed by the sample and the row's place in the global batch.
-            sources = noise.at((samples + batch.rows.start * MAX_SAMPLES).add(rows, alpha=MAX_SAMPLES))
+            sources = noise.ahead(samples.add(rows + batch.rows.start, alpha=MAX_SAMPLES), frame.size + 1)
             return frame.points(rows, law.draw(sources, frame.size))
 
         return Cloud(n, share, points)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dist_dro.errors import InputError
 from dist_dro.parallel.replica import Replica
-from dist_dro.streaming.elu import FastElu
+from dist_dro.streaming.kernels import FastKernels
 
 LossFunction = Callable[[Any, Tensor], Tensor]
 
@@ -21,7 +21,7 @@ class PointLoss:
 
     replica: Replica
     loss_fn: LossFunction
-    fast_elu: FastElu | None = None
+    fast_kernels: FastKernels | None = None
 
     def __call__(self, points: Tensor, targets: Tensor) -> Tensor:
         return self.of_output(self.output(points), targets)
@@ -29,14 +29,18 @@ class PointLoss:
     def output(self, points: Tensor) -> Any:
         # Inside a caller's autocast, weights cast for the scan would be reused with no path back to the parameters.
         torch.clear_autocast_cache()
-        with self.replica.autocast(), self.fast_elu or nullcontext():
+        if self.fast_kernels is not None:
+            self.fast_kernels.climbs = points.requires_grad
+        with self.replica.autocast(), self.fast_kernels or nullcontext():
             output = self.replica.model(points)
         if isinstance(output, Tensor) and output.dtype in (torch.float16, torch.bfloat16):
             return output.float()  # a 16-bit loss is coarser than the usual temperatures
         return output
 
     def of_output(self, output: Any, targets: Tensor) -> Tensor:
-        return one_per_row("loss_fn", self.loss_fn(output, targets), targets.shape[0])
+        with self.fast_kernels or nullcontext():
+            losses = self.loss_fn(output, targets)
+        return one_per_row("loss_fn", losses, targets.shape[0])
 
 
 def one_per_row(name: str, values: object, count: int) -> Tensor:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from dist_dro.streaming.elu import FastElu
+from dist_dro.streaming.kernels import FastKernels
 from dist_dro.streaming.point_loss import PointLoss
 
 _MIB = 2**20
@@ -17,7 +17,7 @@ _DEVICE_MEMORY_SHARE = 1 / 32
 @dataclass(frozen=True)
 class Tuning:
     chunk: int  # points in one pass through the model
-    fast_elu: bool
+    fast_kernels: bool
 
 
 def tune(loss: PointLoss, x: Tensor, y: Tensor) -> Tuning:
@@ -31,7 +31,7 @@ def tune(loss: PointLoss, x: Tensor, y: Tensor) -> Tuning:
         memory = torch.cuda.get_device_properties(x.device).total_memory
         budget = int(memory * _DEVICE_MEMORY_SHARE)
     chunk = max(1, budget // _bytes_per_point(loss, x, y))
-    return Tuning(chunk, fast_elu=x.is_cpu and not _is_compiled(modules) and _fast_elu_agrees(loss, x, y))
+    return Tuning(chunk, fast_kernels=x.is_cpu and not _is_compiled(modules) and _fast_kernels_agree(loss, x, y))
 
 
 def _keep_freed_memory() -> None:
@@ -63,8 +63,8 @@ def _is_compiled(modules: nn.Module) -> bool:
     return any(hasattr(module, "_orig_mod") or module._compiled_call_impl for module in modules.modules())
 
 
-def _fast_elu_agrees(loss: PointLoss, x: Tensor, y: Tensor) -> bool:
-    """Whether the model uses ELU, and gives the same losses and gradients with the faster one."""
+def _fast_kernels_agree(loss: PointLoss, x: Tensor, y: Tensor) -> bool:
+    """Whether the model has a use for them, and gives the same losses and gradients with them."""
 
     def trial(candidate: PointLoss) -> tuple[Tensor, Tensor]:
         points = x.clone().requires_grad_()
@@ -73,10 +73,10 @@ def _fast_elu_agrees(loss: PointLoss, x: Tensor, y: Tensor) -> bool:
             slopes = torch.autograd.grad(losses.sum(), points)[0] if losses.requires_grad else torch.zeros_like(x)
         return losses.detach(), slopes
 
-    fast_elu = FastElu()
+    fast_kernels = FastKernels(least_rows=1)
     try:
-        fast = trial(replace(loss, fast_elu=fast_elu))
+        fast = trial(replace(loss, fast_kernels=fast_kernels))
         pairs = zip(fast, trial(loss), strict=True)
     except RuntimeError:  # such as a model that overwrites the ELU's output, which the fast gradient needs
         return False
-    return fast_elu.calls > 0 and all((a - b).abs().max() <= 1e-4 * b.abs().max() for a, b in pairs)
+    return fast_kernels.calls > 0 and all((a - b).abs().max() <= 1e-4 * b.abs().max() for a, b in pairs)

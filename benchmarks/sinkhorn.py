@@ -1,0 +1,113 @@
+"""Sinkhorn DRO against dense autograd, skwdro and a loop over rows."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+import dist_dro as dro
+from benchmarks import memory
+from benchmarks.common import Problem, cross_entropy, median_seconds, print_table
+
+PENALTY, EPSILON, STD, SAMPLES = 1.0, 0.5, 0.1, 2048
+
+
+def run(saved: Path, avila: str | None) -> None:
+    _on_the_mlp(Problem.load(saved))
+    _on_the_regression()
+    objective = f"dro.SinkhornDRO({PENALTY}, {EPSILON}, dro.Gaussian({{}}, {STD}))"
+    rows = ([f"{n:,}", *memory.measured(saved, objective.format(n))] for n in (SAMPLES, 10 * SAMPLES))
+    print_table("One Sinkhorn step of 100 rows, as N grows", ["N", *memory.HEADING], rows)
+
+
+def _on_the_mlp(problem: Problem) -> None:
+    def dense() -> None:
+        offsets = STD * torch.randn(len(problem.x), SAMPLES, 8)
+        scores = problem.dense_losses(offsets) - PENALTY * offsets.square().sum(2)
+        (PENALTY * EPSILON * (scores / (PENALTY * EPSILON)).logsumexp(1)).mean().backward()
+
+    def ours(divergence: dro.Divergence) -> Callable[[], object]:
+        objective = dro.SinkhornDRO(PENALTY, EPSILON, dro.Gaussian(SAMPLES, STD), divergence)
+        robust = dro.robustify(problem.model, cross_entropy, objective)
+        return lambda: robust.backward(problem.x, problem.y)
+
+    steps = {"dense autograd, KL": dense}
+    if find_spec("skwdro"):
+        steps["skwdro, KL"] = _skwdro(problem)
+    steps |= {f"dist_dro, {d}": ours(d) for d in (dro.KL(), dro.ChiSquare(), dro.SmoothedCVaR(0.1), dro.CVaR(0.1))}
+    seconds = median_seconds(*steps.values(), budget=40)
+    rows = ([name, f"{own:.3f}", f"{seconds[0] / own:.2f}"] for name, own in zip(steps, seconds, strict=True))
+    print_table(f"One Sinkhorn step of 100 rows x {SAMPLES:,} samples", ["", "seconds", "times faster"], rows)
+
+
+class _OneHotCrossEntropy(nn.Module):
+    reduction = "none"
+
+    def forward(self, output: Tensor, target: Tensor) -> Tensor:
+        return -(output.log_softmax(-1) * target).sum(-1, keepdim=True)
+
+
+def _skwdro(problem: Problem) -> Callable[[], object]:
+    """Its step, after a check that on the same points it has our value and gradient."""
+    from skwdro.wrap_problem import dualize_primal_loss
+
+    x, labels, rho = problem.x, functional.one_hot(problem.y, 12).float(), 0.1
+    options = {"cost_spec": "t-NC-2-2", "n_samples": SAMPLES, "epsilon": PENALTY * EPSILON, "sigma": STD}
+    peer = dualize_primal_loss(
+        _OneHotCrossEntropy(), problem.model, torch.tensor(rho), x, labels, imp_samp=False, **options
+    )
+    peer._lam.data.fill_(PENALTY)
+    offsets, weights = STD * torch.randn(256, 8), list(problem.model.parameters())
+    value = peer.compute_dual(x, labels, x + offsets[:, None], labels.expand(256, -1, -1)) - PENALTY * rho**2
+    theirs = torch.cat([gradient.flatten() for gradient in torch.autograd.grad(value, weights)])
+    problem.model.zero_grad()
+    objective = dro.SinkhornDRO(PENALTY, EPSILON, dro.Given(offsets))
+    result = dro.robustify(problem.model, cross_entropy, objective).backward(x, problem.y)
+    difference = (torch.cat([p.grad.flatten() for p in weights]) - theirs).norm() / theirs.norm()
+    print(
+        f"\nskwdro on the same points: value off by {abs(result.value / value - 1):.1e}, gradient by {difference:.1e}"
+    )
+    return lambda: peer(x, labels, reset_sampler=True).backward()
+
+
+def _on_the_regression() -> None:
+    """The authors' setting: 64 rows of 10 features, 5 inner steps, 8 samples, chi-square."""
+    model, x, y = nn.Linear(10, 1), torch.randn(64, 10), torch.randn(64)
+
+    def squared_error(output: Tensor, target: Tensor) -> Tensor:
+        return (output[:, 0] - target).square()
+
+    def dual(row: Tensor, target: Tensor, eta: Tensor) -> Tensor:
+        offsets = 0.2 * torch.randn(8, 10)
+        s = (squared_error(model(row + offsets), target) - 0.8 * offsets.norm(dim=1) - eta) / 0.8
+        return eta + 0.8 * ((s + 2).relu().square() / 4 - 1).mean()
+
+    def loop_over_rows() -> None:
+        for row, target in zip(x, y, strict=True):
+            eta, trail = torch.zeros((), requires_grad=True), []
+            optimizer = torch.optim.SGD([eta], 0.5)
+            for _ in range(5):
+                optimizer.zero_grad()
+                dual(row, target, eta).backward(inputs=[eta])
+                trail.append((abs(eta.grad.item()), eta.item()))
+                optimizer.step()
+            (dual(row, target, torch.tensor(min(trail)[1])) / len(x)).backward()
+
+    def ours(inner: dro.Exact | dro.NestedSGD) -> Callable[[], object]:
+        objective = dro.SinkhornDRO(0.8, 1, dro.Gaussian(8, 0.2), dro.ChiSquare(), dro.NormCost(2, 1), inner)
+        robust = dro.robustify(model, squared_error, objective)
+        return lambda: [robust.backward(x, y) for _ in range(50)]
+
+    steps = {
+        "loop over rows": loop_over_rows,
+        "NestedSGD, with the loop's start and step": ours(dro.NestedSGD(5, 8, start=0, step_size=0.5)),
+        "NestedSGD, untuned": ours(dro.NestedSGD(5, 8)),
+        "Exact": ours(dro.Exact()),
+    }
+    loop, *others = median_seconds(*steps.values())
+    seconds = [loop, *(fifty / 50 for fifty in others)]
+    rows = ([name, f"{1000 * own:.2f}", f"{loop / own:.0f}"] for name, own in zip(steps, seconds, strict=True))
+    print_table("One step of the linear regression", ["", "milliseconds", "times faster"], rows)

@@ -1,0 +1,31 @@
+"""The names in a run folder, and its lock."""
+
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+
+class RunFiles:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = path / "run.json"
+        self.config = path / "config.yaml"
+        self.model = path / "model.safetensors"
+        self.metrics = path / "metrics.json"  # written last: a folder that has it is finished
+        self.tensorboard = path / "tensorboard"
+        self.checkpoints = path / "checkpoints"
+        self.lock = FileLock(path / ".lock")  # the system drops it with the process, however that ends
+        # What a sweep adds.
+        self.request = path / "sweep" / "config.yaml"
+        self.log = path / "sweep" / "train.log"
+        self.job = path / "sweep" / "job.txt"
+        self.failure = path / "sweep" / "failure.txt"
+
+    def is_locked(self) -> bool:
+        if not self.manifest.exists():
+            return False
+        try:
+            with self.lock.acquire(blocking=False):
+                return False
+        except Timeout:
+            return True

@@ -1,0 +1,57 @@
+"""How each run stands, from its folder and from SLURM's queue."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+from dist_dro.experiment import slurm
+from dist_dro.experiment.run_files import RunFiles
+from dist_dro.experiment.sweeps.plan import Plan
+
+
+@dataclass(frozen=True)
+class Status:
+    state: Literal["pending", "running", "done", "failed"]
+    detail: str = ""
+    is_queued: bool = False
+
+    @property
+    def needs_starting(self) -> bool:
+        return self.state in ("pending", "failed") and not self.is_queued
+
+
+def statuses(plan: Plan) -> list[Status]:
+    # The queue first: a job that has left it has written all that it will.
+    was_submitted = any(run.files.job.exists() and not run.files.metrics.exists() for run in plan.runs)
+    queue = slurm.queued_jobs() if was_submitted else {}
+    return [_status(run.files, queue) for run in plan.runs]
+
+
+def _status(files: RunFiles, queue: dict[str, str]) -> Status:
+    if files.metrics.exists():
+        return Status("done")
+    job = files.job.read_text() if files.job.exists() else None
+    if files.is_locked():
+        return Status("running", f"job {job}" if job else "")
+    if files.failure.exists():
+        return Status("failed", files.failure.read_text())
+    if job in queue:
+        return Status("pending", f"job {job} is {queue[job].lower()}", is_queued=True)
+    if job is not None:
+        return Status("failed", f"job {job} ended before this run did: see {slurm_log(files.path.parent, job)}")
+    return Status("pending", "stopped, and will resume" if files.checkpoints.exists() else "")
+
+
+def slurm_log(out: os.PathLike[str] | str, job: str) -> str:
+    return f"{out}/slurm-{job}.log"
+
+
+def table(plan: Plan, found: list[Status]) -> str:
+    width = max(len(run.files.path.name) for run in plan.runs)
+    lines = [
+        f"{run.files.path.name:{width}}   {status.state:7}   {status.detail}".rstrip()
+        for run, status in zip(plan.runs, found, strict=True)
+    ]
+    counts = ", ".join(f"{count:,} {state}" for state, count in Counter(status.state for status in found).items())
+    return "\n".join([*lines, f"{counts}, in {plan.out}"])

@@ -1,0 +1,57 @@
+"""Trying every run's configuration, as far as its first step, before any run starts."""
+
+from dataclasses import replace
+
+import yaml
+from accelerate import Accelerator
+
+from dist_dro.errors import DistDROError, InputError
+from dist_dro.experiment.data import Preprocessing
+from dist_dro.experiment.learner import Learner
+from dist_dro.experiment.parsing import Settings, parse
+from dist_dro.experiment.run_folder import RunFolder
+from dist_dro.experiment.sweeps.plan import Plan, Run
+from dist_dro.parallel.mesh import require_shards
+
+
+def resolved_configurations(plan: Plan) -> list[str]:
+    """One for each run. Runs that differ only in their seed are tried once."""
+    tried: dict[tuple[str, ...], Settings] = {}
+    fitted: dict[str, Preprocessing] = {}
+    ranks, texts = _ranks(plan.launch), []
+    for run in plan.runs:
+        try:
+            if run.arguments not in tried:
+                tried[run.arguments] = _tried(parse(run.arguments), ranks, fitted)
+            texts.append(_own_text(tried[run.arguments], run))
+        except (DistDROError, OSError) as error:
+            raise InputError(f"run {run.files.path.name}: {error}. No run was started.") from error
+    return texts
+
+
+def _tried(settings: Settings, ranks: int, fitted: dict[str, Preprocessing]) -> Settings:
+    config = settings.config
+    require_shards(config.sample_shards, ranks)
+    if (source := repr((config.data, config.validation))) not in fitted:
+        data = config.data.read().validating(config.validation)
+        fitted[source] = Preprocessing.fit(data, one_scale=config.data.one_scale)
+    Learner(replace(config, sample_shards=1), fitted[source], Accelerator(cpu=True, mixed_precision="no"))
+    return settings
+
+
+def _own_text(settings: Settings, run: Run) -> str:
+    values = yaml.safe_load(settings.text) | {"out": str(run.files.path)}
+    text = yaml.safe_dump(values | ({} if run.seed is None else {"seed": run.seed}), sort_keys=False)
+    if run.files.config.exists() and not (run.files.request.exists() and run.files.request.read_text() == text):
+        RunFolder(run.files.path).require_same_settings(replace(settings, text=text))
+    return text
+
+
+def _ranks(launch: list[str]) -> int:
+    if not launch:
+        return 1
+    from accelerate.commands.config.config_args import load_config_from_file
+    from accelerate.commands.launch import launch_command_parser
+
+    options = launch_command_parser().parse_args([*launch, "script"])
+    return int(options.num_processes or load_config_from_file(options.config_file).num_processes)

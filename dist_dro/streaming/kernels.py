@@ -1,0 +1,99 @@
+"""Faster float32 kernels for the CPU, put in place of torch's while the user's model runs."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+_LEAST_WEIGHTS = 1024
+_VECTOR_LANES = 16
+_HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise") and torch.backends.cpu.get_cpu_capability().startswith(
+    "AVX"
+)
+
+
+def _elu(x: Tensor) -> Tensor:
+    """With exp2 in place of expm1, which takes longer than the products around it. They differ by about 1e-7."""
+    negative_branch = x.clamp(max=0).mul_(math.log2(math.e)).exp2_().sub_(1)
+    return torch.maximum(negative_branch, x, out=negative_branch)
+
+
+class _Elu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        output = _elu(x)
+        ctx.save_for_backward(output)  # the slope follows from the output with no second exponential
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return torch.ops.aten.elu_backward(gradient, 1, 1, 1, True, *ctx.saved_tensors)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """oneDNN adds the bias as it writes, where torch first fills the output with it."""
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return output
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        (x, weight), found = ctx.saved_tensors, [None] * 3
+        if ctx.needs_input_grad[0]:
+            found[0] = gradient @ weight if torch.is_grad_enabled() else _linear(gradient.contiguous(), weight.T, None)
+        if ctx.needs_input_grad[1]:  # a thin product is several times faster with its short side first
+            found[1] = gradient.T @ x if len(weight) <= weight.shape[1] else (x.T @ gradient).T
+        if ctx.needs_input_grad[2]:
+            found[2] = gradient.sum(0)
+        return tuple(found)
+
+
+class FastKernels(TorchFunctionMode):
+    def __init__(self, least_rows: int = 1024) -> None:
+        super().__init__()
+        self.least_rows = least_rows  # oneDNN takes half a millisecond to prepare for each new shape
+        self.calls = 0
+        self.climbs = False  # whether the pass is for the gradient of the points, and not of the weights
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is functional.elu and kwargs == {"alpha": 1, "inplace": False} and _is_plain(x := args[0]):
+            self.calls += 1
+            return _Elu.apply(x) if x.requires_grad else _elu(x)  # type: ignore[no-untyped-call]
+        if func is functional.linear and len(args) == 3 and self._suits_onednn(*args):
+            self.calls += 1
+            if not torch.is_grad_enabled():
+                return _linear(*args)
+            x, *weights = args
+            weights = [w.detach() if self.climbs and w is not None and w.is_leaf else w for w in weights]
+            return _Linear.apply(x, *weights)  # type: ignore[no-untyped-call]
+        if func is functional.cross_entropy and kwargs and kwargs["reduction"] == "none" and self._is_narrow(*args):
+            return func(args[0].T.contiguous()[None], args[1][None], **kwargs)[0]
+        return func(*args, **(kwargs or {}))
+
+    def _is_narrow(self, logits: Tensor, target: Tensor) -> bool:
+        """torch's softmax is vectorised along the classes, unless the rows lie last."""
+        is_table = logits.ndim == 2 and target.ndim == 1 and _is_plain(logits)
+        return is_table and logits.shape[0] >= self.least_rows and logits.shape[1] < _VECTOR_LANES
+
+    def _suits_onednn(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+        is_large = x.ndim == weight.ndim == 2 and x.shape[0] >= self.least_rows and weight.numel() >= _LEAST_WEIGHTS
+        if not (is_large and _HAS_ONEDNN) or torch.is_autocast_enabled("cpu"):
+            return False
+        return all(_is_plain(tensor) and tensor.is_contiguous() for tensor in (x, weight, bias) if tensor is not None)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return is_dense and tensor.is_cpu and tensor.dtype == torch.float32

@@ -1,0 +1,17 @@
+#!/bin/bash
+# One run on the GPUs of one node, from the repository's root:
+#   sbatch -p PARTITION -A ACCOUNT -t 4:00:00 --gpus-per-node=8 -c 32 slurm/one_node.sbatch \
+#     --config configs/avila/pro_paper.yaml --sample_shards 8 --out runs/paper
+#SBATCH --nodes=1 --ntasks=1
+#SBATCH --signal=USR1@120 --requeue --open-mode=append
+
+# Your set-up goes here, such as: module load cuda; source .venv/bin/activate
+
+ranks=${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:?ask for GPUs, or set RANKS_PER_NODE}}
+# Two minutes before the limit comes USR1. The launcher must pass it on, and wait for the save.
+export PET_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 TORCH_ELASTIC_SHUTDOWN_TIMEOUT=100
+export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
+
+[ "$ranks" = 1 ] && exec srun dist-dro train "$@"
+exec srun accelerate launch --config_file "${LAUNCH_CONFIG:-launch/one_node.yaml}" \
+  --num_processes "$ranks" --main_process_port 0 -m dist_dro train "$@"
