@@ -71,7 +71,6 @@ def own_loop(back_end, objective, parameter_set=None, **options):
 def assert_same_as_plain_sgd(ranks, back_end, *arguments, tolerance=1e-6, **options):
     weights, output, value, _ = own_loop(None, *arguments, **options)
     for found in ranks[4].run(own_loop, back_end, *arguments, **options):
-        print("ERR", float((found[0] - weights).abs().max()))
         assert found[3] == ("FSDP" if back_end == "fsdp2" else "DEEPSPEED")
         assert (found[0] - weights).abs().max() < tolerance
         assert (found[1] - output).abs().max() < 10 * tolerance

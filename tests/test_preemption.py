@@ -1,5 +1,7 @@
 """Signals, kills and failures, on real processes. KILLS=60 in the environment makes the random trial longer."""
 
+import copy
+import itertools
 import os
 import random
 import resource
@@ -15,6 +17,9 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 
 import dist_dro as dro
 from dist_dro.experiment.checkpoints import read_newest_checkpoint
+from dist_dro.experiment.data import Preprocessing
+from dist_dro.experiment.learner import Learner
+from dist_dro.experiment.parsing import parse
 from tests.commands import (
     ENVIRONMENT,
     SHORT,
@@ -190,3 +195,19 @@ def stopped_at_each_pass(objective, shards):
 def test_an_abandoned_step_changes_nothing_on_any_rank(ranks, objective, shards):
     (first_finished,) = set(ranks[4].run(stopped_at_each_pass, objective, shards))
     assert first_finished != 0
+
+
+def test_lbfgs_goes_back_to_the_start_of_an_abandoned_step():
+    stop, passes = threading.Event(), itertools.count()
+    config = parse(["--objective=ERM", "--optimizer=LBFGS"]).config
+    learner = Learner(config, Preprocessing([0] * 4, [1] * 4, list("abc")), fresh_accelerator(), stop)
+    _, _, x, y = problem(dtype=torch.float32)
+    learner.update(x, y.flip(0), rows=len(x))
+    before = copy.deepcopy(learner.state_dict())
+    learner.model.register_forward_hook(lambda *_: stop.set() if next(passes) == 2 else None)
+    with pytest.raises(dro.StepAbandoned):
+        learner.update(x, y, rows=len(x))
+    after = learner.state_dict()
+    torch.testing.assert_close(after["model"], before["model"], rtol=0, atol=0)
+    assert after["robust"] == before["robust"]
+    assert after["optimizer"]["state"][0]["n_iter"] == before["optimizer"]["state"][0]["n_iter"]

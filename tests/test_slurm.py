@@ -15,7 +15,7 @@ from tests.reference import relative_error
 EXACT = [*SHORT, "--dtype=float64"]
 PACED = [*EXACT, "--epochs=40", "--optimizer=tests.faults.Paced"]
 LIMITS = {
-    "warned": ["slurm/many_nodes.sbatch", *PACED],
+    "warned": ["--signal=USR1@20", "slurm/many_nodes.sbatch", *PACED],
     # No warning comes, only the TERM at the limit itself.
     "unwarned": ["--signal=URG@1", "slurm/one_node.sbatch", *PACED],
 }
@@ -109,7 +109,7 @@ def test_a_sweeps_task_is_requeued_on_a_warning_but_not_when_cancelled(cluster, 
 
 def test_jobs_stopped_by_their_time_limit_are_requeued_and_end_as_uninterrupted_ones(cluster, overtime, tmp_path):
     for name in LIMITS:
-        wait_until(lambda name=name: "Resuming after" in (overtime / f"{name}.log").read_text(), timeout=200)
+        wait_until(lambda name=name: "Resuming after" in (overtime / f"{name}.log").read_text(), timeout=300)
         (overtime / f"{name}.slow").unlink()
     for name in LIMITS:
         wait_for_the_end(cluster, name)

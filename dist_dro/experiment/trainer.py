@@ -4,7 +4,6 @@ import hashlib
 import time
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from threading import Event
 
@@ -50,7 +49,6 @@ class Trainer:
     def __init__(self, settings: Settings, accelerator: Accelerator, stop: Event) -> None:
         self.settings = settings
         self.config = config = settings.config
-        self.say = partial(accelerator.print, flush=True)
         self.world = world_of(accelerator)
         require_shards(config.sample_shards, self.world.size)
         with self.world.failing_together():
@@ -72,6 +70,10 @@ class Trainer:
         self.steps = self.batches.steps
         if config.iterate == "random":
             self.steps = dro.random_iterate(self.steps, config.seed)
+
+    def say(self, text: str) -> None:
+        if self.world.rank == 0:
+            print(text, flush=True)
 
     def run(self) -> bool:
         try:

@@ -48,7 +48,8 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        (x, weight), found = ctx.saved_tensors, [None] * 3
+        x, weight = ctx.saved_tensors
+        found: list[Tensor | None] = [None] * 3
         if ctx.needs_input_grad[0]:
             found[0] = gradient @ weight if torch.is_grad_enabled() else _linear(gradient.contiguous(), weight.T, None)
         if ctx.needs_input_grad[1]:  # a thin product is several times faster with its short side first

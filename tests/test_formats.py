@@ -1,0 +1,28 @@
+"""A run folder of each released format, kept as it was stored. These files never change."""
+
+import shutil
+
+import pytest
+
+import dist_dro as dro
+from tests.commands import train, weights_of
+from tests.reference import REPOSITORY, relative_error
+
+STORED = pytest.mark.parametrize("stored", sorted((REPOSITORY / "tests" / "formats").iterdir()), ids=lambda p: p.name)
+
+
+@STORED
+def test_a_stored_run_opens_whole(stored):
+    run, data = dro.load(stored), dro.Diabetes().read()
+    rows, targets = run.preprocessing.inputs(data.test_x), run.preprocessing.targets(data.test_y)
+    assert run.preprocessing.loss(run.model(rows), targets).mean().item() == pytest.approx(run.metrics["test_loss"])
+
+
+@STORED
+def test_a_stored_checkpoint_resumes_to_the_stored_model(stored, tmp_path, capsys):
+    copy = shutil.copytree(stored, tmp_path / "copy")
+    for name in ("metrics.json", "model.safetensors"):
+        (copy / name).unlink()
+    resumed = train(copy, "--config", stored / "config.yaml")
+    assert "Resuming after step 10 of 12" in capsys.readouterr().out
+    assert relative_error(weights_of(resumed), weights_of(dro.load(stored))) < 1e-5
