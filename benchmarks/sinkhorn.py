@@ -80,12 +80,17 @@ def _on_the_regression() -> None:
     def squared_error(output: Tensor, target: Tensor) -> Tensor:
         return (output[:, 0] - target).square()
 
-    def dual(row: Tensor, target: Tensor, eta: Tensor) -> Tensor:
-        offsets = 0.2 * torch.randn(8, 10)
-        s = (squared_error(model(row + offsets), target) - 0.8 * offsets.norm(dim=1) - eta) / 0.8
-        return eta + 0.8 * ((s + 2).relu().square() / 4 - 1).mean()
+    def conjugate(offsets: Tensor, losses: Tensor, eta: Tensor) -> Tensor:
+        return ((losses - 0.8 * offsets.norm(dim=-1) - eta) / 0.8 + 2).relu().square() / 4 - 1
 
-    def loop_over_rows() -> None:
+    def loop_over_rows(*, and_samples: bool) -> None:
+        def dual(row: Tensor, target: Tensor, eta: Tensor) -> Tensor:
+            offsets = 0.2 * torch.randn(8, 10)
+            losses = squared_error(model(row + offsets), target)
+            if and_samples:
+                return eta + 0.1 * sum(conjugate(*sample, eta) for sample in zip(offsets, losses, strict=True))
+            return eta + 0.8 * conjugate(offsets, losses, eta).mean()
+
         for row, target in zip(x, y, strict=True):
             eta, trail = torch.zeros((), requires_grad=True), []
             optimizer = torch.optim.SGD([eta], 0.5)
@@ -102,12 +107,16 @@ def _on_the_regression() -> None:
         return lambda: [robust.backward(x, y) for _ in range(50)]
 
     steps = {
-        "loop over rows": loop_over_rows,
+        "loop over rows": lambda: loop_over_rows(and_samples=False),
+        "loop over rows and samples, as the authors' program has": lambda: loop_over_rows(and_samples=True),
         "NestedSGD, with the loop's start and step": ours(dro.NestedSGD(5, 8, start=0, step_size=0.5)),
         "NestedSGD, untuned": ours(dro.NestedSGD(5, 8)),
         "Exact": ours(dro.Exact()),
     }
-    loop, *others = median_seconds(*steps.values())
-    seconds = [loop, *(fifty / 50 for fifty in others)]
-    rows = ([name, f"{1000 * own:.2f}", f"{loop / own:.0f}"] for name, own in zip(steps, seconds, strict=True))
-    print_table("One step of the linear regression", ["", "milliseconds", "times faster"], rows)
+    loop, inner_loop, *others = median_seconds(*steps.values(), budget=10)
+    seconds = [loop, inner_loop, *(fifty / 50 for fifty in others)]
+    rows = (
+        [name, f"{1000 * own:.2f}", f"{loop / own:.1f}", f"{inner_loop / own:.1f}"]
+        for name, own in zip(steps, seconds, strict=True)
+    )
+    print_table("One step of the linear regression", ["", "milliseconds", "times the first", "times the second"], rows)

@@ -1,7 +1,6 @@
 """Attacked accuracy for a given training time: adaptive and uniform sampling against PGD, tuned alike."""
 
 import argparse
-import gzip
 import math
 import statistics
 import time
@@ -16,9 +15,7 @@ from torch import Tensor, nn
 
 import dist_dro as dro
 from benchmarks.common import cross_entropy, print_table
-from dist_dro.evaluation.metrics import Evaluator
 from dist_dro.experiment.data import Preprocessing, RawData
-from dist_dro.parallel.group import Group
 
 Rows = tuple[Tensor, Tensor]
 Method = Callable[[int], dro.Objective]
@@ -59,11 +56,8 @@ class Task:
             rows = next(batches)
             robust.backward(x[rows], y[rows])
             optimizer.step()
-        evaluator = Evaluator(model, cross_entropy, Group())
-        return [
-            100 * found["accuracy"]
-            for found in (evaluator.clean(*held_out), evaluator.attacked(*held_out, self.ball, 40))
-        ]
+        found = dro.evaluate(model, held_out, self.ball, dro.Protocol(samples=1, attacks=[])).metrics
+        return [100 * found["test_accuracy"], 100 * found["adversarial_accuracy"]]
 
 
 def avila(folder: str | None) -> Task:
@@ -79,20 +73,17 @@ def avila(folder: str | None) -> Task:
 
 
 def fashion(folder: str | None) -> Task:
-    def read(name: str, first: int, last: int) -> Rows:
-        files = Path(folder or "/usr/share/datasets/fashion-mnist")
-        images, labels = (
-            np.frombuffer(gzip.decompress((files / f"{name}-{kind}-ubyte.gz").read_bytes()), np.uint8, offset=header)
-            for kind, header in (("images-idx3", 16), ("labels-idx1", 8))
-        )
-        return torch.tensor(images.reshape(-1, 1, 28, 28)[first:last]) / 255, torch.tensor(labels[first:last]).long()
+    data = dro.MNIST(folder or "/usr/share/datasets/fashion-mnist").read()
+
+    def rows(x: np.ndarray, y: np.ndarray, first: int, last: int) -> Rows:
+        return torch.tensor(x[first:last]).view(-1, 1, 28, 28) / 255, torch.tensor(y[first:last]).long()
 
     def build() -> nn.Module:
         convolutions = nn.Conv2d(1, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU()
         return nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(32 * 7 * 7, 64), nn.ReLU(), nn.Linear(64, 10))
 
-    train = read("train", 0, 10_000)
-    splits = (train, read("train", 10_000, 11_000)), (train, read("t10k", 0, 2_000))
+    train, validation = (rows(data.train_x, data.train_y, *span) for span in ((0, 10_000), (10_000, 11_000)))
+    splits = (train, validation), (train, rows(data.test_x, data.test_y, 0, 2_000))
     efforts = {"Adaptive": (8, 12), "Uniform": (4, 16), "PGD-40": (0, 1), "few-step PGD": (1, 3)}
     return Task(build, dro.Ball(0.1, bounds=(0, 1)), *splits, (2e-3, 5e-3), efforts, (45,), 3)
 

@@ -7,10 +7,14 @@ from typing import TYPE_CHECKING
 _HOMES = {
     "Adaptive": "sampling.adaptive",
     "Adversarial": "objectives.adversarial",
+    "Assessment": "evaluation.assessment",
+    "Attack": "attacks.suite",
+    "AutoPGD": "attacks.suite",
     "Avila": "experiment.avila",
     "Ball": "geometry.ball",
     "CVaR": "objectives.sinkhorn.divergences",
     "ChiSquare": "objectives.sinkhorn.divergences",
+    "Corners": "attacks.suite",
     "CressieRead": "objectives.sinkhorn.divergences",
     "Diabetes": "experiment.data",
     "Digits": "experiment.data",
@@ -18,6 +22,7 @@ _HOMES = {
     "Divergence": "objectives.sinkhorn.divergences",
     "ERM": "objectives.erm",
     "Exact": "objectives.sinkhorn.inner",
+    "FGSM": "attacks.suite",
     "Gaussian": "sampling.monte_carlo",
     "Geometric": "sampling.schedules",
     "Given": "sampling.finite",
@@ -27,16 +32,20 @@ _HOMES = {
     "KL": "objectives.sinkhorn.divergences",
     "Langevin": "sampling.langevin",
     "Laplace": "sampling.monte_carlo",
+    "LeNet": "experiment.models",
     "MLP": "experiment.models",
+    "MNIST": "experiment.mnist",
     "NestedSGD": "objectives.sinkhorn.inner",
     "NonFiniteLossError": "errors",
     "NormCost": "geometry.costs",
     "Objective": "objectives.base",
+    "PGD": "attacks.suite",
     "ParameterBall": "geometry.parameter_sets",
     "ParameterBox": "geometry.parameter_sets",
     "ParameterSet": "geometry.parameter_sets",
     "Points": "sampling.finite",
     "Polynomial": "sampling.schedules",
+    "Protocol": "evaluation.metrics",
     "Result": "robust",
     "RobbinsMonro": "stepping",
     "Robust": "robust",
@@ -49,6 +58,8 @@ _HOMES = {
     "TheoremSGD": "stepping",
     "Uniform": "sampling.monte_carlo",
     "WorstCase": "robust",
+    "evaluate": "evaluation.metrics",
+    "lipschitz_bounds": "evaluation.lipschitz",
     "load": "experiment.finished_run",
     "make_accelerator": "parallel.launch",
     "random_iterate": "stepping",
@@ -57,15 +68,26 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
+    from dist_dro.attacks.suite import FGSM as FGSM
+    from dist_dro.attacks.suite import PGD as PGD
+    from dist_dro.attacks.suite import Attack as Attack
+    from dist_dro.attacks.suite import AutoPGD as AutoPGD
+    from dist_dro.attacks.suite import Corners as Corners
     from dist_dro.errors import DistDROError as DistDROError
     from dist_dro.errors import InputError as InputError
     from dist_dro.errors import NonFiniteLossError as NonFiniteLossError
     from dist_dro.errors import StepAbandoned as StepAbandoned
+    from dist_dro.evaluation.assessment import Assessment as Assessment
+    from dist_dro.evaluation.lipschitz import lipschitz_bounds as lipschitz_bounds
+    from dist_dro.evaluation.metrics import Protocol as Protocol
+    from dist_dro.evaluation.metrics import evaluate as evaluate
     from dist_dro.experiment.avila import Avila as Avila
     from dist_dro.experiment.data import Diabetes as Diabetes
     from dist_dro.experiment.data import Digits as Digits
     from dist_dro.experiment.finished_run import load as load
+    from dist_dro.experiment.mnist import MNIST as MNIST
     from dist_dro.experiment.models import MLP as MLP
+    from dist_dro.experiment.models import LeNet as LeNet
     from dist_dro.geometry.ball import Ball as Ball
     from dist_dro.geometry.costs import NormCost as NormCost
     from dist_dro.geometry.parameter_sets import ParameterBall as ParameterBall

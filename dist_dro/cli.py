@@ -23,6 +23,32 @@ def train(arguments: Sequence[str]) -> None:
         sys.exit(os.EX_TEMPFAIL)
 
 
+def evaluate(arguments: Sequence[str]) -> None:
+    """test a finished run again, with other radii, attacks or sample counts"""
+    more = "Also any --evaluation.KEY of train, such as --evaluation.samples 100000 or --evaluation.lipschitz true."
+    parser = argparse.ArgumentParser(
+        prog="dist-dro evaluate", description=evaluate.__doc__, epilog=more, allow_abbrev=False
+    )
+    parser.add_argument("run_dir", type=Path)
+    parser.add_argument("--radii", type=float, nargs="+", default=[], help="by default that of the run's closing test")
+    options, overrides = parser.parse_known_args(arguments)
+
+    from dist_dro.experiment.testing import evaluate_run
+
+    evaluate_run(options.run_dir, options.radii, overrides)
+
+
+def report(arguments: Sequence[str]) -> None:
+    """write one HTML page, with its figures and a CSV, for a run or a folder of runs"""
+    parser = argparse.ArgumentParser(prog="dist-dro report", description=report.__doc__)
+    parser.add_argument("dir", type=Path)
+    folder = parser.parse_args(arguments).dir
+
+    from dist_dro.experiment.reports.page import write_report
+
+    print(write_report(folder.expanduser()))
+
+
 def compare(arguments: Sequence[str]) -> None:
     """show finished runs side by side"""
     parser = argparse.ArgumentParser(prog="dist-dro compare", description=compare.__doc__)
@@ -37,7 +63,8 @@ def compare(arguments: Sequence[str]) -> None:
 
 def sweep(arguments: Sequence[str]) -> None:
     """train a grid of runs, here or on SLURM; called again, it starts what is missing or failed"""
-    parser = argparse.ArgumentParser(prog="dist-dro sweep", description=sweep.__doc__)
+    more = "Options of train that come after the file, such as --data.path FOLDER, go to every run."
+    parser = argparse.ArgumentParser(prog="dist-dro sweep", description=sweep.__doc__, epilog=more, allow_abbrev=False)
     parser.add_argument("file", type=Path)
     parser.add_argument("--out", type=Path, help="the folder for the runs, in place of the file's")
     parser.add_argument("--local", action="store_true", help="run here, even if the file has a slurm section")
@@ -45,14 +72,14 @@ def sweep(arguments: Sequence[str]) -> None:
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--dry_run", "--dry-run", action="store_true", help="validate, and print what would start")
     mode.add_argument("--status", action="store_true", help="show how each run stands")
-    options = parser.parse_args(arguments)
+    options, overrides = parser.parse_known_args(arguments)
 
     from dist_dro.experiment.sweeps.plan import read_plan
     from dist_dro.experiment.sweeps.status import statuses, table
 
-    plan = read_plan(options.file, options.out)
+    plan = read_plan(options.file, options.out, overrides)
     if options.status:
-        print(table(plan, statuses(plan)))
+        print(table(plan, statuses(plan.files)))
         return
 
     from dist_dro.experiment.sweeps.starting import show, start
@@ -64,7 +91,7 @@ def sweep(arguments: Sequence[str]) -> None:
         sys.exit(1)
 
 
-_COMMANDS = {command.__name__: command for command in (train, sweep, compare)}
+_COMMANDS = {command.__name__: command for command in (train, evaluate, sweep, report, compare)}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

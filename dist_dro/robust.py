@@ -151,6 +151,13 @@ class Robust:
         with self.replica.whole():
             return self._with_traffic(self._run(x, y, differentiate=False)[0])
 
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def check(self, x: Tensor, y: Tensor) -> None:
+        """Raise now what `backward` would refuse in the model or in these rows. Only a few reach the model."""
+        with self.replica.whole():
+            self._batch(self.objective.at(self.step, self.dual)[0], x, y, differentiate=True, sharded=False)
+
     @torch.no_grad()
     def project(self, parameter_set: ParameterSet) -> None:
         """Move the trainable parameters to the nearest point of the set. Call it after the optimiser's step."""
@@ -207,13 +214,13 @@ class Robust:
             with suppress(StepAbandoned):  # by this group. The others hear of it with the means.
                 outcome = engine.run(self._survival)
         means = self._means_over_world(objective, batch, outcome)
-        dual = objective.learn(self.dual, means)
+        dual = objective.learn(self.dual, means, batch.rows.total)
         dtype = torch.promote_types(x.dtype, torch.float32)
         values = x.new_empty(0) if outcome is None else outcome.per_row["value"][batch.rows.own]
         result = Result(
             value=x.new_full((), means.pop("value"), dtype=dtype),
             per_example=values.to(dtype),
-            diagnostics=means | scheduled,
+            diagnostics={name: mean for name, mean in means.items() if not name.startswith("_")} | scheduled,
             samples=batch.rows.total * objective.samples,
         )
         return result, dual

@@ -14,7 +14,7 @@ from tests.ranks import LOOPBACK, forget_accelerate_settings, free_port, rank_en
 from tests.reference import REPOSITORY
 
 SHORT = ["--epochs=2", "--objective.sampler=Uniform", "--objective.sampler.n=33"]
-SHORT += ["--evaluation.samples=20", "--evaluation.steps=3"]
+SHORT += ["--evaluation.samples=20", "--evaluation.steps=3", "--evaluation.attacks=[]"]
 ENVIRONMENT = {**os.environ, **LOOPBACK, "PYTHONPATH": str(REPOSITORY)}
 TRAIN = [sys.executable, "-m", "dist_dro", "train"]
 

@@ -9,9 +9,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
 
 import dist_dro as dro
-from dist_dro.evaluation.metrics import Evaluator
-from dist_dro.parallel.group import Group
-from dist_dro.parallel.launch import world_of
 from tests.ranks import fresh_accelerator
 from tests.reference import (
     DIVERGENCES,
@@ -183,6 +180,20 @@ def test_mixed_precision_on_a_mesh(ranks):
         assert relative_error(gradient, expected) < 1e-2  # bfloat16 rounds to 4e-3
 
 
+def step_with_a_loss_scale(counts):
+    accelerator = fresh_accelerator()
+    accelerator.scaler = torch.amp.GradScaler("cpu")  # as float16 has it on a GPU
+    model, loss_fn, x, y = problem(rows=8)
+    optimizer = accelerator.prepare(torch.optim.SGD(model.parameters(), 1))
+    dro.robustify(model, loss_fn, OBJECTIVES["cold"], accelerator).backward(*own_rows(counts, accelerator, x, y))
+    optimizer.step()
+    return model[0].weight.detach()
+
+
+def test_a_rank_with_nothing_to_replay_steps_under_a_loss_scale(ranks):
+    torch.testing.assert_close(ranks[2].run(step_with_a_loss_scale, [8, 0]), [step_with_a_loss_scale([8])] * 2)
+
+
 def odd_parameters_step(wrap):
     accelerator = fresh_accelerator()
     rank = accelerator.process_index
@@ -221,20 +232,22 @@ def test_the_bytes_exchanged_do_not_depend_on_the_samples(ranks):
     assert min(traffic) > 0
 
 
-def metrics_of(kind):
-    model, loss_fn, x, y = problem(kind, rows=11)
-    evaluator = Evaluator(model, loss_fn, world_of(fresh_accelerator()))
-    return evaluator.clean(x, y), evaluator.attacked(x, y, BALL, 5), evaluator.sampled(x, y, BALL, 100, seed=0)
+def assessed(kind):
+    model, loss_fn, x, y = problem(kind, rows=523, dtype=torch.float32)
+    protocol = dro.Protocol(
+        steps=5, samples=50, robust_loss=True, attacks=[dro.PGD(5, 1), dro.AutoPGD(5)], shifts=[0.3]
+    )
+    found = dro.evaluate(model, (x, y), BALL, protocol, loss_fn=loss_fn, accelerator=fresh_accelerator())
+    return found.metrics, found.attacks, found.per_example.tolist()
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
 @pytest.mark.parametrize("kind", ["mlp", "regression"])
-def test_evaluation_counts_each_row_once(ranks, size, kind):
-    model, loss_fn, x, y = problem(kind, rows=11)
-    expected = metrics_of(kind)
-    assert Evaluator(model, loss_fn, Group()).clean(x, y)["loss"] == pytest.approx(loss_fn(model(x), y).mean().item())
-    for metrics in ranks[size].run(metrics_of, kind):
-        assert list(metrics) == [pytest.approx(part, rel=1e-12) for part in expected]
+def test_evaluation_counts_each_row_once_and_is_the_same_to_the_bit(ranks, size, kind):
+    model, loss_fn, x, y = problem(kind, rows=523, dtype=torch.float32)
+    expected = assessed(kind)
+    assert expected[0]["test_loss"] == pytest.approx(loss_fn(model(x), y).mean().item())
+    assert ranks[size].run(assessed, kind) == [expected] * size
 
 
 def values_through_a_prepared_loader(shards):

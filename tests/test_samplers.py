@@ -111,6 +111,13 @@ def test_adaptive_finds_a_sinkhorn_worst_case_far_in_the_tail_of_nu(epsilon):
     assert value == pytest.approx(expected, abs=0.1 * epsilon)
 
 
+@pytest.mark.parametrize("reference", [dro.Gaussian(8, 0.1), dro.Laplace(8, 0.1)])
+def test_a_long_climb_on_nu_and_a_budget_that_decays(reference):
+    objective = dro.SinkhornDRO(1, 0.1, dro.Adaptive(dro.Geometric(400, 0.01), reference))
+    robust = dro.robustify(linear([0.1] * 64).float(), first_output, objective)
+    assert all(robust.backward(torch.zeros(2, 64), torch.zeros(2)).value.isfinite() for _ in range(3))
+
+
 @pytest.mark.parametrize("scale", [1, 100, 10_000])
 def test_adaptive_climbs_where_the_gradient_underflows(scale):
     """Only the far corner is misclassified, and everywhere else a confident model's loss is exactly 0."""

@@ -1,6 +1,7 @@
 """Sinkhorn DRO against its primal problem, closed forms and the poster's algorithm."""
 
 import math
+from contextlib import nullcontext
 
 import cvxpy as cp
 import numpy as np
@@ -115,6 +116,20 @@ def test_a_radius_that_cannot_be_met_names_the_smallest():
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
+@pytest.mark.parametrize("factor", [0.9, 1.1])
+def test_the_smallest_radius_is_judged_on_all_rows_and_not_on_one_batch(factor):
+    model, loss_fn, x, y = problem(rows=512)
+    points = cube_offsets(20, x, radius=1.5)
+    distances = -EPSILON * ((-(torch.cdist(x, points) ** 2) / EPSILON).logsumexp(1) - math.log(20))
+    batches = sorted(torch.arange(512).split(32), key=lambda rows: -distances[rows].mean())
+    assert distances[batches[0]].mean() > 1.1 * distances.mean()
+    robust = dro.robustify(
+        model, loss_fn, dro.SinkhornDRO.within(factor * float(distances.mean()), EPSILON, dro.Points(points))
+    )
+    with pytest.raises(dro.InputError, match="smallest radius") if factor < 1 else nullcontext():
+        list(map(lambda rows: robust.backward(x[rows], y[rows]), batches * 8))  # noqa: C417
+
+
 @pytest.mark.parametrize("mean", [None, 0.1])
 def test_kl_has_its_gaussian_closed_form(mean):
     model, x, std, penalty, epsilon = linear([0.8, -0.5]), torch.tensor([[0.3, -0.1]]).double(), 0.3, 1.5, 0.4
@@ -168,7 +183,7 @@ def mean_gradient(objective, shift, steps=60):
     return gradient_of(model).double() / steps
 
 
-@pytest.mark.parametrize("name", ["kl", "chi-square", "cvar"])
+@pytest.mark.parametrize("name", ["kl", "chi-square", "cvar", "own"])
 @pytest.mark.parametrize("shift", [0, 3000])
 @pytest.mark.parametrize(("penalty", "epsilon"), [(0.8, 1), (0.5, 0.2)])
 def test_nested_sgd_needs_no_tuning_to_match_the_exact_gradient(name, shift, penalty, epsilon):

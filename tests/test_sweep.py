@@ -64,6 +64,12 @@ def test_a_second_call_runs_only_what_is_missing_or_failed(sweep, tmp_path):
     assert "epochs is 1 there and 2 here" in sweep(longer.replace("epochs: 1", "epochs: 2"))[1]
 
 
+def test_a_run_that_failed_with_nothing_saved_takes_a_mended_configuration(sweep):
+    text = SMALL.replace("epochs: 1", "epochs: 9")
+    assert "1 failed" in sweep(text, "--optimizer.lr=1e12")[1]
+    assert "1 done" in sweep(text, "--optimizer.lr=0.01")[1]
+
+
 def test_a_stopped_sweep_saves_its_runs_and_resumes_them(sweep, tmp_path):
     text = f"set: {{objective: ERM, optimizer: tests.faults.Paced}}\nseeds: 2\nout: {tmp_path}/out"
     assert "2 pending" in sweep(text, "--status")[1]
@@ -108,6 +114,8 @@ def test_a_file_saved_on_windows_reads_the_same(sweep):
         ("grid: {epochs: [1, 0]}", "run epochs=0: epochs must be"),
         ("grid: {epocs: [1]}", "epocs"),
         ("grid: {optimizer.lr: [0.1, -1]}", "Invalid learning rate"),
+        ("grid: {mixed_precision: [no], objective.ball.bounds: [[0, 1]]}", "outside the bounds"),
+        ("grid: {evaluation.ball.radius: [[1, 2]]}", "does not broadcast"),
         ("grid: {sample_shards: [2]}", "does not divide"),
         ("grid: {seed: [1]}\nseeds: 2", "seed is set twice"),
         ("zip: [{epochs: [1, 2], batch_size: [1]}]", "different lengths"),
@@ -130,4 +138,12 @@ def test_a_bad_sweep_gets_one_line_and_starts_nothing(sweep, tmp_path, text, cau
 
 def test_the_shipped_sweeps_read():
     sizes = {file.stem: len(read_plan(file).runs) for file in (REPOSITORY / "configs" / "sweeps").iterdir()}
-    assert sizes == {"quickstart": 6, "avila_radii": 600}
+    assert sizes == {
+        "quickstart": 6,
+        "paper_radii": 900,
+        "paper_temperature": 180,
+        "small_radii": 36,
+        "small_temperature": 18,
+        "nested_sgd_lenet": 10,
+        "nested_sgd_logistic": 10,
+    }

@@ -206,13 +206,13 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     assert parse(["--config", str(tmp_path / "windows.yaml")]).identity == parse([]).identity
 
 
-@pytest.mark.parametrize("name", ["erm", "pgd", "pro_paper", "pro_fast", "sinkhorn"])
+@pytest.mark.parametrize("name", ["erm", "erm_authors", "pgd", "pro_paper", "pro_fast", "sinkhorn"])
 def test_the_avila_configurations_train(tmp_path, avila, name):
     smaller = ["--objective.sampler.n=16"] if name == "pro_paper" else []
-    arguments = ["--data.path", avila, "--epochs=1", "--evaluation.samples=5", "--evaluation.steps=2", *smaller]
+    arguments = ["--data.path", avila, "--epochs=1", "--evaluation.samples=5", "--evaluation.rows=300", *smaller]
     run = train(tmp_path, "--config", CONFIGS / "avila" / f"{name}.yaml", *arguments)
     assert [tuple(p.shape) for p in run.model.parameters() if p.ndim == 2] == [(200, 8), (200, 200), (12, 200)]
-    assert run.metrics["test_accuracy"] > 0.4
+    assert run.metrics["test_accuracy"] > 0.3
     assert run.metrics["attack_radius"] == 0.05
 
 

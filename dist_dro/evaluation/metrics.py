@@ -1,96 +1,210 @@
-"""The paper's three measures: on clean rows, under PGD, and at the worst of N uniform samples."""
+"""`dro.evaluate`: a model's figures on test rows, clean, under attack and under noise."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from threading import Event
+from typing import Any
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor, nn
+from torch.nn import functional
 
 from dist_dro.attacks.pgd import pgd
-from dist_dro.errors import DistDROError, NonFiniteLossError, StepAbandoned
+from dist_dro.attacks.suite import Attack, standard_attacks
+from dist_dro.attacks.trial import Trial, logits_of
+from dist_dro.errors import InputError, StepAbandoned, require_count, require_positive, require_type
+from dist_dro.evaluation.assessment import Assessment, assessment_of
 from dist_dro.geometry.ball import Ball
-from dist_dro.objectives.smoothed_pro import SmoothedPRO
+from dist_dro.geometry.laws import Bell
+from dist_dro.parallel.back_ends import replica_of
 from dist_dro.parallel.group import Group
-from dist_dro.robust import robustify
-from dist_dro.sampling.monte_carlo import Uniform
-from dist_dro.streaming.batch import spans
-from dist_dro.streaming.point_loss import LossFunction
+from dist_dro.parallel.mesh import Rows
+from dist_dro.sampling.base import require_samples
+from dist_dro.streaming.batch import Batch, spans
+from dist_dro.streaming.guards import require_pointwise
+from dist_dro.streaming.kernels import FastKernels
+from dist_dro.streaming.point_loss import LossFunction, PointLoss
+from dist_dro.streaming.tuning import tune
 
-_ROWS_AT_ONCE = 1024
-_MAXIMUM = 1e-30  # a temperature at which the smoothed maximum is the maximum
+Pair = tuple[Tensor, Tensor]
+_LEAST_BLOCK, _LARGEST_BLOCK, _BLOCKS = 128, 2048, 8
 
 
-@dataclass(frozen=True)
-class Evaluator:
-    """Means over rows. Each rank passes all of `x` and `y` and works on its share, so every row counts once.
+@dataclass(frozen=True, kw_only=True)
+class Protocol:
+    """What an evaluation tries.
 
-    A row with an integer target is classified by its largest output, and also has accuracies.
+    Args:
+        steps: Of the paper's PGD, on the model's own loss.
+        samples: Uniform points around each row, for the paper's worst-case figure.
+        robust_loss: For classes, also find the worst loss over those points. No row can then stop early.
+        attacks: Those that a row must also survive. By default FGSM, PGD, AutoPGD and, if they are few, Corners.
+        shifts: Standard deviations of Gaussian and of Laplace noise, which are reported apart.
     """
 
-    model: nn.Module
-    loss_fn: LossFunction
-    world: Group
-    stop: Event | None = None  # once set, all ranks raise `StepAbandoned`
+    steps: int = 40
+    samples: int = 1000
+    robust_loss: bool = False
+    attacks: Sequence[Attack] | None = None
+    shifts: Sequence[float] = ()
 
-    def clean(self, x: Tensor, y: Tensor) -> dict[str, float]:
-        return self._means(x, y, self._scores)
-
-    def attacked(self, x: Tensor, y: Tensor, ball: Ball, steps: int) -> dict[str, float]:
-        """At PGD's point. A row that is wrong before the attack counts as wrong."""
-
-        def scores(x: Tensor, y: Tensor) -> Tensor:
-            points, losses = pgd(lambda x, y: self.loss_fn(self.model(x), y), x, y, ball, steps=steps)
-            return torch.maximum(self._scores(x, y), self._scores(points, y)) + 0 * losses[:, None]
-
-        return self._means(x, y, scores)
-
-    def sampled(self, x: Tensor, y: Tensor, ball: Ball, samples: int, seed: int) -> dict[str, float]:
-        """The worst of the row and `samples` uniform points around it: accuracy for classes, else the loss."""
-        classifies = not y.is_floating_point()
-        objective = SmoothedPRO(ball, _MAXIMUM, Uniform(samples))
-        worst = robustify(self.model, _is_wrong if classifies else self.loss_fn, objective, seed=seed, stop=self.stop)
-
-        def scores(x: Tensor, y: Tensor) -> Tensor:
-            table = self._scores(x, y)
-            # A row that is wrong already needs no samples.
-            undecided = (table[:, 1] == 0) if classifies else table[:, 0].isfinite()
-            column = table[:, int(classifies)]
-            if undecided.any():
-                found = worst.evaluate(x[undecided], y[undecided]).per_example
-                column[undecided] = torch.maximum(column[undecided], found.double())
-            return table
-
-        name = "accuracy" if classifies else "loss"
-        return {name: self._means(x, y, scores)[name]}
-
-    def _scores(self, x: Tensor, y: Tensor) -> Tensor:
-        """`[rows, 2]`: the loss, and 1 for a wrong class."""
-        output = self.model(x)
-        losses = self.loss_fn(output, y)
-        return torch.stack([losses, 0 * losses if y.is_floating_point() else _is_wrong(output, y)], 1).double()
-
-    @torch.no_grad()
-    def _means(self, x: Tensor, y: Tensor, scores: Callable[[Tensor, Tensor], Tensor]) -> dict[str, float]:
-        share = self.world.share(len(x))
-        own_x, own_y = x[share], y[share]
-        sums = x.new_zeros(3, dtype=torch.float64)
-        for rows in spans(len(own_x), _ROWS_AT_ONCE):
-            try:
-                if rows.start and self.stop is not None and self.stop.is_set():
-                    raise StepAbandoned
-                sums[:2] += scores(own_x[rows], own_y[rows]).sum(0)
-            except NonFiniteLossError:
-                sums[:2] += torch.nan  # reaches every rank with the sum
-            except StepAbandoned:
-                sums[2] = 1
-        if self.world.sum(sums)[2]:
-            raise StepAbandoned("the test was abandoned, as a rank was asked to stop")
-        if not sums.isfinite().all():
-            raise DistDROError("the loss is NaN or infinite in evaluation: check the rows and the learning rate")
-        loss, wrong = (sums[:2] / len(x)).tolist()
-        return {"loss": loss} if y.is_floating_point() else {"loss": loss, "accuracy": 1 - wrong}
+    def __post_init__(self) -> None:
+        require_count("steps", self.steps)
+        require_samples(self.samples)
+        for attack in self.attacks or ():
+            require_type("each attack", attack, Attack, "dro.PGD()")
+        for std in self.shifts:
+            require_positive("each shift", std)
 
 
-def _is_wrong(output: Tensor, target: Tensor) -> Tensor:
-    return (output.argmax(1) != target) + 0 * output.sum(1)  # the second term carries a NaN
+@torch.inference_mode(False)
+@torch.no_grad()
+def evaluate(
+    model: nn.Module,
+    rows: Pair | Iterable[Pair],
+    balls: Ball | Sequence[Ball],
+    protocol: Protocol | None = None,
+    *,
+    loss_fn: LossFunction | None = None,
+    accelerator: Accelerator | None = None,
+    seed: int = 0,
+    progress: Callable[[int], object] | None = None,
+    stop: Event | None = None,
+) -> Any:
+    """An `Assessment` of the model in a ball; or for a list of balls, a list of them.
+
+    Args:
+        model: It is run in eval mode and in its own precision, and is left as it was.
+        rows: `(x, y)`, or any iterable of such batches. Every rank passes all rows, and works on its share.
+        balls: Where a row may move. A row broken in one ball counts as broken in those that contain it.
+        protocol: What is tried.
+        loss_fn: One loss for each row. By default cross-entropy for integer targets, and else the squared error.
+        accelerator: Gives the ranks.
+        seed: Keys the restarts and the samples.
+        progress: Called on each rank with the number of rows that it has just finished.
+        stop: Once it is set, all ranks raise `StepAbandoned`.
+    """
+    require_type("model", model, nn.Module, "nn.Linear(8, 2)")
+    each = list(balls) if isinstance(balls, Sequence) else [balls]
+    require_count("the number of balls", len(each))
+    for ball in each:
+        require_type("each ball", ball, Ball, "dro.Ball(0.1)")
+    replica, protocol = replica_of(model, loss_fn, accelerator, trains=False), protocol or Protocol()
+    tables: dict[int, list[dict[str, Tensor]]] = {}
+    with replica.whole(), _in_eval_mode(replica.modules), replica.world.failing_together():
+        loss = PointLoss(replica_of(replica.model, loss_fn, None), loss_fn or usual_loss)
+        with suppress(StepAbandoned):
+            for batch in _own_blocks(rows, loss, replica.world, seed, stop):
+                tables[batch.rows.start] = [_columns(batch, ball, protocol) for ball in each]
+                if progress is not None:
+                    progress(len(batch))
+    everyone = replica.world.gather_objects((tables, stop is not None and stop.is_set()))
+    if any(has_stopped for _, has_stopped in everyone):
+        raise StepAbandoned("the test was abandoned, as a rank was asked to stop")
+    blocks = [block for _, block in sorted(item for theirs, _ in everyone for item in theirs.items())]
+    if not blocks:
+        raise InputError("there are no rows to evaluate")
+    columns = [{name: torch.cat([b[k][name] for b in blocks]) for name in blocks[0][k]} for k in range(len(each))]
+    found: list[Assessment] = [assessment_of(ball, list(zip(each, columns, strict=True))) for ball in each]
+    return found if isinstance(balls, Sequence) else found[0]
+
+
+def usual_loss(output: Tensor, target: Tensor) -> Tensor:
+    if not target.is_floating_point():
+        logits = logits_of(output)
+        return functional.cross_entropy(logits, target.clamp(0, logits.shape[1] - 1), reduction="none")
+    if output.numel() != target.numel():
+        raise InputError(
+            f"outputs {list(output.shape)} do not match targets {list(target.shape)}: classes are integers"
+        )
+    return (output.reshape(len(target), -1) - target.reshape(len(target), -1)).square().sum(1)
+
+
+def _own_blocks(rows: Any, loss: PointLoss, world: Group, seed: int, stop: Event | None) -> Iterator[Batch]:
+    """The ranks take turns at blocks that do not depend on their number, so not even the rounding does."""
+    device = next((tensor.device for tensor in loss.replica.modules.parameters()), None)
+    start, turn, chunk = 0, 0, 0
+    for x, y in [rows] if isinstance(rows, Sequence) and rows and isinstance(rows[0], Tensor) else rows:
+        if not x.is_floating_point() or x.shape[:1] != y.shape[:1]:
+            raise InputError(
+                f"x must be floating point with a row for each target: got {x.dtype} {list(x.shape)}, {list(y.shape)}"
+            )
+        y = y if y.is_floating_point() else y.long().reshape(len(y))
+        if len(x) and not chunk:
+            few = [row % len(x) for row in range(3)]
+            trial = x[few].to(device), y[few].to(device)
+            require_pointwise(loss, *trial)
+            tuning = tune(loss, *trial)
+            chunk, loss = tuning.chunk, replace(loss, fast_kernels=FastKernels() if tuning.fast_kernels else None)
+        for block in spans(len(x), min(chunk, _LARGEST_BLOCK, max(_LEAST_BLOCK, -(-len(x) // _BLOCKS)))):
+            if turn % world.size == world.rank:
+                own = x[block].detach().to(device, copy=True), y[block].to(device, copy=True)
+                yield Batch(
+                    Rows(*own, start + block.start, len(own[0]), slice(None)), Group(), loss, chunk, seed, 0, stop
+                )
+            turn += 1
+        start += len(x)
+
+
+def _columns(batch: Batch, ball: Ball, protocol: Protocol) -> dict[str, Tensor]:
+    """For each row of a block, the harm that each attack did."""
+    ball.check(batch.x)
+    y, output, frame = batch.rows.y, batch.loss.output(batch.x.clone()), ball.frame(batch.x)
+    classifies = not y.is_floating_point()
+    count = logits_of(output).shape[1] if classifies else 0
+    if classifies and not 0 <= y.min() <= y.max() < count:
+        raise InputError(f"the model has classes from 0 to {count - 1}, and the targets go from {y.min()} to {y.max()}")
+    new_trial = partial(Trial, batch, ball, output, counts_errors=classifies)
+    clean, everyone = new_trial(), batch.indices(slice(0, len(batch)))
+    columns = {"test": clean.harm, "test_loss": batch.loss.of_output(output, y)}
+    if classifies:
+        columns |= {
+            "class": y,
+            "predicted": logits_of(output).argmax(1),
+            "classes": torch.full_like(y, count),
+        }
+
+    paper = new_trial()
+    paper.open_rows()
+    columns["adversarial_loss"] = pgd(paper.watched(paper.loss), batch.x, everyone, ball, steps=protocol.steps)[1]
+    columns["adversarial"] = paper.harm
+
+    def sampled(trial: Trial) -> Tensor:
+        trial.scan(frame, protocol.samples, lambda samples: ball.draw(batch.noise("samples").at(samples), frame.size))
+        return trial.harm
+
+    columns["robust"] = sampled(new_trial())
+    if classifies and protocol.robust_loss:
+        columns["robust_loss"] = sampled(new_trial(counts_errors=False))
+    for attack in standard_attacks(ball.p, frame.size) if protocol.attacks is None else protocol.attacks:
+        attack.run(trial := new_trial())
+        columns[f"attack {attack}"] = trial.harm
+    for std in protocol.shifts:
+        for name, law in (
+            ("gaussian", Bell(2, std, None, ball.bounds)),
+            ("laplace", Bell(1, std / math.sqrt(2), None, ball.bounds)),
+        ):
+            around = law.frame(batch.x)
+            points = around.points(everyone, law.draw(clean.noise(name, everyone), around.size))
+            columns[f"{name}_{std:g}"] = clean.harm_of(batch.loss.output(points), y)
+    if (faulty := (~torch.stack([column.isfinite() for column in columns.values()]).all(0)).nonzero()).numel():
+        row = batch.rows.start + int(faulty[0])
+        raise InputError(
+            f"the loss is NaN or infinite at or near row {row} of the test: check it, and the learning rate"
+        )
+    return {name: column.cpu() for name, column in columns.items()}
+
+
+@contextmanager
+def _in_eval_mode(modules: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in modules.modules()}
+    modules.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode

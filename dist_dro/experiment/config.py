@@ -18,23 +18,24 @@ from dist_dro.experiment.models import Architecture
 OPERATIONAL_KEYS = ("out", "sample_shards", "chunk_size", "log_every", "checkpoint_minutes")
 
 
-@dataclass
-class Evaluation:
+@dataclass(frozen=True, kw_only=True)
+class Evaluation(dro.Protocol):
     """The closing test.
 
     Args:
         ball: Where test rows may move. By default the objective's ball, or else the data set's usual one.
-        steps: PGD's steps.
-        samples: Uniform points around each row, for the worst-case figure.
+        rows: Test only the first so many.
+        lipschitz: Also bound the model's Lipschitz constant.
     """
 
     ball: dro.Ball | None = None
-    steps: int = 40
-    samples: int = 1000
+    rows: int | None = None
+    lipschitz: bool = False
 
     def __post_init__(self) -> None:
-        require_count("steps", self.steps)
-        dro.Uniform(self.samples)  # refuses a bad count now, not after the training
+        super().__post_init__()
+        if self.rows is not None:
+            require_count("rows", self.rows)
 
 
 @dataclass(kw_only=True)
@@ -42,8 +43,8 @@ class Config:
     """Train a model on a robust objective, test it, and keep both in a run folder.
 
     Args:
-        data: The data set: Digits, Avila or Diabetes.
-        model: The model: MLP.
+        data: The data set: Digits, Avila, Diabetes or MNIST.
+        model: The model: MLP or LeNet.
         objective: What is minimised: ERM, Adversarial, SmoothedPRO or SinkhornDRO.
         optimizer: Any torch optimiser, or TheoremSGD.
         scheduler: Any torch learning-rate scheduler, or RobbinsMonro.

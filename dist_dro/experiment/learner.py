@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from threading import Event
 from typing import Any
 
+import torch
 from accelerate import Accelerator, DistributedType
 from torch import Tensor, nn
 from torch.optim import LBFGS, Adafactor, Muon
@@ -33,6 +34,8 @@ class Learner:
         self, config: Config, preprocessing: Preprocessing, accelerator: Accelerator, stop: Event | None = None
     ) -> None:
         model = config.model.initialised(*preprocessing.shape, seed=config.seed, dtype=config.torch_dtype)
+        if config.evaluation.lipschitz:  # refuses an unsuitable model now, not after the training
+            dro.lipschitz_bounds(model, torch.zeros(1, preprocessing.shape[0], dtype=config.torch_dtype), steps=1)
         self.model = model.to(accelerator.device)
         self._plain_optimizer = _built("optimizer", config.optimizer, list(self.model.parameters()))
         self.scheduler = config.scheduler and _built("scheduler", config.scheduler, self._plain_optimizer)

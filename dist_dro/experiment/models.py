@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import nn
 
-from dist_dro.errors import require_count
+from dist_dro.errors import InputError, require_count
 
 _ACTIVATIONS = {"elu": nn.ELU, "gelu": nn.GELU, "relu": nn.ReLU, "tanh": nn.Tanh}
 
@@ -46,3 +46,15 @@ class MLP(Architecture):
         for sizes in pairwise([inputs, *self.hidden, outputs]):
             layers += [nn.Linear(*sizes), _ACTIVATIONS[self.activation]()]
         return nn.Sequential(*layers[:-1])
+
+
+@dataclass
+class LeNet(Architecture):
+    """LeNet-5 (LeCun et al., 1998) with ReLU and max pooling, for flat rows of 28 x 28 pixels."""
+
+    def build(self, inputs: int, outputs: int) -> nn.Module:
+        if inputs != 28 * 28:
+            raise InputError(f"LeNet needs rows of 28 x 28 = 784 pixels, and these have {inputs} values")
+        first = nn.Unflatten(1, (1, 28, 28)), nn.Conv2d(1, 6, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)
+        second = nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()
+        return nn.Sequential(*first, *second, MLP((120, 84), "relu").build(16 * 5 * 5, outputs))

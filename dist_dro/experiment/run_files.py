@@ -12,6 +12,8 @@ class RunFiles:
         self.config = path / "config.yaml"
         self.model = path / "model.safetensors"
         self.metrics = path / "metrics.json"  # written last: a folder that has it is finished
+        self.evaluations = path / "evaluations"
+        self.closing_test = self.evaluations / "closing.json"
         self.tensorboard = path / "tensorboard"
         self.checkpoints = path / "checkpoints"
         self.lock = FileLock(path / ".lock")  # the system drops it with the process, however that ends
@@ -20,6 +22,9 @@ class RunFiles:
         self.log = path / "sweep" / "train.log"
         self.job = path / "sweep" / "job.txt"
         self.failure = path / "sweep" / "failure.txt"
+
+    def failed_with_nothing_saved(self) -> bool:
+        return self.failure.exists() and not (self.metrics.exists() or any(self.checkpoints.glob("step-*")))
 
     def is_locked(self) -> bool:
         if not self.manifest.exists():

@@ -37,7 +37,7 @@ class RunFolder(RunFiles):
         except Timeout:
             raise InputError(f"another job is writing {self.path}: wait for it, or pass another --out") from None
         if not self.manifest.exists():
-            for taken in (self.config, self.model, self.metrics, self.tensorboard, self.checkpoints):
+            for taken in (self.config, self.model, self.metrics, self.evaluations, self.tensorboard, self.checkpoints):
                 if taken.exists():
                     raise InputError(f"{taken} exists and is not part of a dist_dro run: pass another --out")
         elif self.config.exists():
@@ -76,6 +76,12 @@ class RunFolder(RunFiles):
 
     def write_model(self, weights: Mapping[str, Tensor]) -> None:
         write_whole(self.model, save({name: t.cpu().contiguous().clone() for name, t in weights.items()}))
+
+    def write_evaluation(self, name: str, findings: list[dict[str, Any]]) -> Path:
+        self.evaluations.mkdir(exist_ok=True)
+        with self.lock:
+            write_whole(file := self.evaluations / f"{name}.json", json.dumps(findings) + "\n")
+        return file
 
     def write_metrics(self, metrics: Mapping[str, float]) -> None:
         write_whole(self.metrics, json.dumps(metrics, indent=2) + "\n")

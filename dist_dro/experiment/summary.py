@@ -1,15 +1,19 @@
-"""Finished runs as a table for the terminal."""
+"""Finished runs and their tests, as tables for the terminal."""
 
 import os
+import re
 import shlex
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 
 def headline_names(*, classifies: bool) -> list[str]:
-    return [f"{name}_{'accuracy' if classifies else 'loss'}" for name in ("test", "adversarial", "robust")]
+    return [
+        f"{name}_{'accuracy' if classifies else 'loss'}" for name in ("test", "adversarial", "robust", "all_attacks")
+    ]
 
 
 def comparison(runs: Mapping[Path, Mapping[str, float]]) -> str:
@@ -19,17 +23,56 @@ def comparison(runs: Mapping[Path, Mapping[str, float]]) -> str:
     for folder, metrics in runs.items():
         classifies, rows = "test_accuracy" in metrics, "validation" if metrics["validation"] else "test"
         titles = [f"{rows} {'accuracy' if classifies else 'loss'}", f"under PGD-{metrics['attack_steps']}"]
-        titles = ["run", "radius", *titles, f"worst of {metrics['attack_samples']:,} samples", "training"]
+        titles = [
+            "run",
+            "radius",
+            *titles,
+            f"worst of {metrics['attack_samples']:,} samples",
+            "all attacks",
+            "training",
+        ]
         if titles != heading:
             lines.append(heading := titles)
-        figures = [
-            format(metrics[name], ".1%" if classifies else ".4g") for name in headline_names(classifies=classifies)
-        ]
+        figures = [_figure(name, metrics[name]) for name in headline_names(classifies=classifies)]
         lines.append([str(folder), f"{metrics['attack_radius']:g}", *figures, f"{metrics['train_seconds']:.0f} s"])
-    first_width, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-    table = ["   ".join([name.ljust(first_width), *map(str.rjust, cells, widths)]) for name, *cells in lines]
     common = os.path.commonpath([folder.absolute() for folder in runs])
-    return "\n".join(["", *table, "", f"To see the curves: {shlex.join([_tensorboard(), '--logdir', common])}"])
+    return f"\n{_aligned(lines)}\n\nTo see the curves: {shlex.join([_tensorboard(), '--logdir', common])}"
+
+
+def described(findings: Sequence[Mapping[str, Any]]) -> str:
+    """A column for each ball. The headline comes first."""
+    first = findings[0]["metrics"]
+    kind = "accuracy" if "test_accuracy" in first else "loss"
+    titles = {
+        f"all_attacks_{kind}": f"{kind} under all attacks",
+        f"test_{kind}": f"{'validation' if first['validation'] else 'test'} {kind}",
+        f"adversarial_{kind}": f"under PGD-{first['attack_steps']}",
+        f"robust_{kind}": f"worst of {first['attack_samples']:,} samples",
+    }
+    titles |= {name: name for name in first if name not in titles and re.search("_(accuracy|loss)$|^lipschitz", name)}
+    lines = [[f"{first['test_rows']:,} rows", *(own["ball"] for own in findings)]]
+    lines += [[title, *(_figure(name, own["metrics"][name]) for own in findings)] for name, title in titles.items()]
+    lines[5:5] = [
+        [f"under {name}", *(_figure(kind, own["attacks"][name]) for own in findings)] for name in findings[0]["attacks"]
+    ]
+    if findings[0]["classes"] is None:
+        return _aligned(lines)
+    classes, confusion = findings[0]["classes"], findings[0]["confusion"]
+    matrix = [
+        ["true \\ predicted", *classes],
+        *([name, *map(str, row)] for name, row in zip(classes, confusion, strict=True)),
+    ]
+    worst = min((row[k] / sum(row), classes[k]) for k, row in enumerate(confusion) if sum(row))[1]
+    return f"{_aligned(lines)}\n\n{_aligned(matrix)}\nThe worst class on clean rows is {worst}."
+
+
+def _figure(name: str, value: float) -> str:
+    return format(value, ".1%" if name.endswith("accuracy") else ".4g")
+
+
+def _aligned(lines: list[list[str]]) -> str:
+    first_width, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    return "\n".join("   ".join([name.ljust(first_width), *map(str.rjust, cells, widths)]) for name, *cells in lines)
 
 
 def _tensorboard() -> str:

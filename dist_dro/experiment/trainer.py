@@ -3,17 +3,14 @@
 import hashlib
 import time
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from threading import Event
 
-import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor
 
 import dist_dro as dro
-from dist_dro.evaluation.metrics import Evaluator
 from dist_dro.experiment import slurm
 from dist_dro.experiment.batches import Batches, Step
 from dist_dro.experiment.checkpoints import read_newest_checkpoint, write_checkpoint
@@ -22,12 +19,14 @@ from dist_dro.experiment.learner import Learner
 from dist_dro.experiment.parsing import Settings
 from dist_dro.experiment.run_folder import Manifest, RunFolder
 from dist_dro.experiment.summary import comparison, headline_names
+from dist_dro.experiment.testing import Tester
 from dist_dro.experiment.tracking import Tracker
 from dist_dro.parallel.launch import world_of
 from dist_dro.parallel.mesh import require_shards
 from dist_dro.parallel.watch import Watch
 
 _TESTS_PER_RUN = 50  # points on TensorBoard's test curves
+_ROWS_AT_ONCE = 1024
 
 
 def run_training(settings: Settings) -> bool:
@@ -61,8 +60,9 @@ class Trainer:
         self.x, self.test_x = (preprocessing.inputs(x, dtype).to(device) for x in (data.train_x, data.test_x))
         self.y, self.test_y = (preprocessing.targets(y, dtype).to(device) for y in (data.train_y, data.test_y))
         self.learner = Learner(config, preprocessing, accelerator, stop)
-        self.evaluator = Evaluator(self.learner.model, preprocessing.loss, self.world)
-        self.stop = stop
+        config.test_ball.check(self.test_x)
+        self.learner.robust.check(self.x, self.y)
+        self.tester = Tester(config, preprocessing, accelerator, stop)
         self.folder = RunFolder(Path(config.out).expanduser() if config.out else _default_folder(settings))
         self.batches = Batches(
             len(self.x), config.epochs, config.batch_size, config.gradient_accumulation_steps, config.seed
@@ -110,17 +110,9 @@ class Trainer:
             tracker.end_training()
             weights = self.learner.weights()
             self.world.on_first(lambda: self.folder.write_model(weights))
-            metrics = self._test()
+            metrics = self._test(weights)
             tracker.log(self.steps, "final", metrics)
-        metrics |= {
-            "steps": self.steps,
-            "train_seconds": self.learner.progress.train_seconds,
-            "validation": config.validation,
-            "test_rows": len(self.test_x),
-            "attack_radius": float(np.max(config.test_ball.radius)),
-            "attack_steps": config.evaluation.steps,
-            "attack_samples": config.evaluation.samples,
-        }
+        metrics |= {"steps": self.steps, "train_seconds": self.learner.progress.train_seconds}
         self.world.on_first(lambda: self.folder.write_metrics(metrics))
         return metrics
 
@@ -172,21 +164,26 @@ class Trainer:
 
         self.world.on_first(write)
 
+    @torch.no_grad()
     def _clean(self, x: Tensor, y: Tensor) -> dict[str, float]:
+        own, sums = self.world.share(len(x)), x.new_zeros(2, dtype=torch.float64)
         with self.learner.robust.replica.whole():
-            return self.evaluator.clean(x, y)
+            for rows, targets in zip(x[own].split(_ROWS_AT_ONCE), y[own].split(_ROWS_AT_ONCE), strict=True):
+                output = self.learner.model(rows)
+                sums[0] += self.manifest.preprocessing.loss(output, targets).sum()
+                sums[1] += (output.argmax(1) == targets).sum()
+        loss, accuracy = (self.world.sum(sums) / len(x)).tolist()
+        return {"loss": loss} if y.is_floating_point() else {"loss": loss, "accuracy": accuracy}
 
-    def _test(self) -> dict[str, float]:
-        ball, options, rows = self.config.test_ball, self.config.evaluation, (self.test_x, self.test_y)
-        self.say(f"Testing on {len(self.test_x):,} rows in the {ball}.")
-        self.learner.model.eval()
-        evaluator = replace(self.evaluator, stop=self.stop)
-        with self.learner.robust.replica.whole():
-            return {
-                **_named("test", evaluator.clean(*rows)),
-                **_named("adversarial", evaluator.attacked(*rows, ball, options.steps)),
-                **_named("robust", evaluator.sampled(*rows, ball, options.samples, self.config.seed)),
-            }
+    def _test(self, weights: dict[str, Tensor]) -> dict[str, float]:
+        config = self.config
+        self.say(f"Testing on {len(self.test_x[: config.evaluation.rows]):,} rows in the {config.test_ball}.")
+        model = config.model.initialised(*self.manifest.preprocessing.shape, seed=0, dtype=config.torch_dtype)
+        model.to(self.x.device).load_state_dict(weights)
+        (found,) = self.tester.findings(model, self.test_x, self.test_y, [config.test_ball])
+        found["metrics"] |= self.tester.lipschitz(model, self.test_x)
+        self.world.on_first(lambda: self.folder.write_evaluation(self.folder.closing_test.stem, [found]))
+        return dict(found["metrics"])
 
 
 def _named(prefix: str, metrics: dict[str, float]) -> dict[str, float]:

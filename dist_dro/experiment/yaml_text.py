@@ -12,9 +12,13 @@ def load_yaml(text: str) -> Any:
     values = _load(text)
     if isinstance(values, dict):
         _refuse_repeated_keys(yaml.compose(text, yaml.SafeLoader))
-        if values.get("mixed_precision") is False:  # YAML's reading of a bare `no`
-            values["mixed_precision"] = "no"
+        values = with_bare_no(values)
     return values
+
+
+def with_bare_no(values: dict[str, Any]) -> dict[str, Any]:
+    """YAML reads `no` as false."""
+    return values | {"mixed_precision": "no"} if values.get("mixed_precision") is False else values
 
 
 def _refuse_repeated_keys(node: yaml.Node | None) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from dist_dro.geometry.extents import Bounds, Extent, as_bounds, as_scale, describe
+from dist_dro.geometry.extents import Bounds, Extent, as_bounds, as_scale, describe, require_within
 from dist_dro.geometry.frame import Frame
 from dist_dro.geometry.norms import norm, require_norm_order
 from dist_dro.noise import Noise, to_laplace, to_normal
@@ -34,6 +34,11 @@ class Ball:
 
     def __str__(self) -> str:
         return f"l{self.p:g} ball of radius {describe(self.radius)}"
+
+    def check(self, x: Tensor) -> None:
+        """Refuse rows that its radius or its bounds do not fit."""
+        require_within(self.bounds, x)
+        self.frame(x[:1])
 
     def frame(self, x: Tensor) -> Frame:
         frame = Frame.around(x, self.radius, self.bounds)

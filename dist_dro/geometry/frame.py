@@ -79,6 +79,13 @@ class Frame:
         """The offsets of the same points that need no clipping."""
         return units if self.bounds is None else units.clamp(*(side[rows] for side in self.unit_bounds))
 
+    def unblocked(self, units: Tensor, slopes: Tensor) -> Tensor:
+        """The slopes at one offset for each row, with 0 where they push against a bound."""
+        if self.bounds is None:
+            return slopes
+        lower, upper = self.unit_bounds
+        return slopes.masked_fill(torch.where(slopes > 0, units >= upper, units <= lower), 0)
+
     @cached_property
     def unit_bounds(self) -> tuple[Tensor, Tensor]:
         assert self.bounds is not None

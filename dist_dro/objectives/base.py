@@ -29,15 +29,15 @@ class Objective(ABC):
 
     @property
     def diagnostics(self) -> tuple[str, ...]:
-        """The names in its `Weighing.diagnostics`."""
+        """The names in its `Weighing.diagnostics`. Those with a leading underscore are only for `learn`."""
         return ()
 
     def at(self, step: int, dual: DualState) -> tuple["Objective", dict[str, float]]:
         """The objective of one step, with numbers in place of schedules, and those numbers by name."""
         return self, {}
 
-    def learn(self, dual: DualState, means: Mapping[str, float]) -> DualState:
-        """The next dual state, from a step's diagnostics."""
+    def learn(self, dual: DualState, means: Mapping[str, float], rows: int) -> DualState:
+        """The next dual state, from the means of a step's diagnostics over its rows."""
         return dual
 
     @abstractmethod

@@ -8,13 +8,13 @@ from dist_dro.parallel.replica import Replica
 from dist_dro.parallel.sharded import is_from
 
 
-def replica_of(model: nn.Module, loss_fn: object, accelerator: Accelerator | None) -> Replica:
+def replica_of(model: nn.Module, loss_fn: object, accelerator: Accelerator | None, *, trains: bool = True) -> Replica:
     if is_from("deepspeed", type(model)):
         from dist_dro.parallel.zero import ZeROReplica
 
         return ZeROReplica(model, loss_fn, accelerator)
     kind = None if accelerator is None else accelerator.distributed_type
-    if kind == DistributedType.DEEPSPEED:
+    if kind == DistributedType.DEEPSPEED and trains:
         raise InputError("under DeepSpeed, pass the model that accelerator.prepare(model, optimizer) returned")
     if kind == DistributedType.MEGATRON_LM or any(
         type(m).__name__ == "FullyShardedDataParallel" for m in model.modules()

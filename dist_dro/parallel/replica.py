@@ -38,6 +38,8 @@ class Replica:
             self.modules["loss_fn"] = loss_fn
         if accelerator is not None:
             self.world = world_of(accelerator)
+            if accelerator.scaler is not None:  # made on first use, which a rank with nothing to replay never makes
+                accelerator.scaler.scale(torch.zeros((), device=accelerator.device))
         else:
             self.world = Group(None if self.ddp is None else self.ddp.process_group)
 

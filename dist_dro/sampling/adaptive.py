@@ -58,7 +58,7 @@ class Adaptive(Sampler):
     Args:
         budget: About how many evaluations of the model each row gets. A gradient counts as two.
         reference: For Sinkhorn DRO: nu, as a Gaussian, a Laplace or a Uniform with a ball. Its n plain draws
-            are added to the adaptive ones.
+            are added to the adaptive ones. All draws are fresh, and each row has its own.
     """
 
     budget: int | Schedule = 32
@@ -93,7 +93,8 @@ class Adaptive(Sampler):
         return isinstance(self.budget, Schedule) or bool(self.reference and self.reference.is_scheduled)
 
     def at(self, step: int) -> Self:
-        return replace(self, budget=count_at(self.budget, step), reference=self.reference and self.reference.at(step))
+        budget = min(max(count_at(self.budget, step), _LEAST_BUDGET), _MOST_BUDGET)
+        return replace(self, budget=budget, reference=self.reference and self.reference.at(step))
 
     def cloud(self, batch: Batch, target: Target) -> Cloud:
         law = self.law or target.ball
@@ -166,7 +167,7 @@ class _Search:
         batch, size, near, starts = self.batch, self.frame.size, self.effort.draws, self.effort.starts
         count = near + plain
         share = batch.group.share(count)
-        noise = Noise(batch.noise("samples").keys, torch.float64)
+        noise = Noise(batch.row_noise("samples", slice(0, len(batch))).keys[:, None], torch.float64)
         turns = [len(range(start, near, starts)) for start in range(starts)]
         log_shares = peaks.centres.new_tensor([math.log(turn / count) for turn in turns])
         every_peak = Peaks(peaks.centres[:, None], peaks.slopes[:, None], peaks.curvatures[:, None])
@@ -179,7 +180,7 @@ class _Search:
             theirs = Peaks(*(part[:, samples % starts] for part in vars(peaks).values()))
             drawn = self.terrain.draw(theirs, noise.at(samples))
             plain_drawn = self.law.draw(noise.at(batch.indices(slice(edge, last))), size)
-            units[:, some] = torch.cat([drawn, plain_drawn.expand(len(batch), -1, -1)], 1)
+            units[:, some] = torch.cat([drawn, plain_drawn], 1)
             mixture = (self.terrain.log_ratio(every_peak, units[:, some, None]) + log_shares).logsumexp(2)
             log_importance[:, some] = -torch.logaddexp(mixture, mixture.new_tensor(math.log(plain / count)))
         return Cloud(

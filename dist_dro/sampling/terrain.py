@@ -197,7 +197,9 @@ class _Open(Terrain):
         """Proximal steps with the secant's curvature, in a trust region that grows."""
         slopes, curvature = slopes_at(units), torch.zeros_like(units[:, :1])
         for step in range(steps):
-            stiffness = torch.maximum(curvature, slopes.abs().amax(1, keepdim=True) / 4**step).clamp_(min=1e-12)
+            stiffness = torch.maximum(curvature, slopes.abs().amax(1, keepdim=True) / 4.0 ** min(step, 30)).clamp_(
+                min=1e-12
+            )
             pull = stiffness * units + slopes
             moved = pull / (stiffness + 1) if self.bell.p == 2 else (pull - pull.clamp(-1, 1)) / stiffness
             slopes, before = slopes_at(moved), slopes

@@ -4,7 +4,7 @@ import hashlib
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -14,9 +14,10 @@ import yaml
 
 from dist_dro.errors import InputError, require_count
 from dist_dro.experiment.run_files import RunFiles
-from dist_dro.experiment.yaml_text import load_yaml
+from dist_dro.experiment.yaml_text import load_yaml, with_bare_no
 
 MOST_RUNS = 100_000
+ROSTER = "sweep.json"  # in the sweep's folder: the names of its runs, so that a report can tell which are missing
 _KEYS = {
     "config": str,
     "out": str,
@@ -26,6 +27,7 @@ _KEYS = {
     "seeds": int | list,
     "launch": list,
     "slurm": dict,
+    "cases": list,
 }
 _LONGEST_NAME = 200
 
@@ -46,26 +48,29 @@ class Plan:
     launch: list[str]  # arguments for `accelerate launch`; none for one process a run
     slurm: Values | None  # as typed: YAML would read a time of 2:00:00 as the number 7200
 
+    @property
+    def files(self) -> list[RunFiles]:
+        return [run.files for run in self.runs]
 
-def read_plan(file: Path, out: Path | None = None) -> Plan:
+
+def read_plan(file: Path, out: Path | None = None, overrides: Sequence[str] = ()) -> Plan:
     try:
         text = file.read_text(encoding="utf-8-sig")
         values, as_typed = load_yaml(text), yaml.load(text, yaml.BaseLoader)
         _require_layout(values)
         out = (out or Path(values.get("out", Path("runs", file.stem)))).expanduser().absolute()
-        fixed = ({"config": values["config"]} if "config" in values else {}) | values.get("set", {})
-        runs = _runs(fixed, _axes(values), values.get("seeds"), file.parent, out)
+        runs = _runs(values, file.parent, out, overrides)
     except (yaml.YAMLError, UnicodeDecodeError, InputError) as error:
         raise InputError(f"{file}: {' '.join(str(error).split())}") from error
     return Plan(out, runs, [str(word) for word in as_typed.get("launch", [])], as_typed.get("slurm"))
 
 
-def _require_layout(values: Any) -> None:
+def _require_layout(values: Any, keys: Collection[str] = tuple(_KEYS)) -> None:
     if not isinstance(values, dict):
-        raise InputError(f"a sweep is a mapping with some of the keys {', '.join(_KEYS)}")
+        raise InputError(f"a sweep is a mapping with some of the keys {', '.join(keys)}")
     for key, value in values.items():
-        if key not in _KEYS:
-            raise InputError(f"{key!r} is not one of a sweep's keys, {', '.join(_KEYS)}")
+        if key not in keys:
+            raise InputError(f"{key!r} is not one of the keys {', '.join(keys)}")
         if not isinstance(value, _KEYS[key]):
             raise InputError(
                 f"{key} must be of type {getattr(_KEYS[key], '__name__', 'int or list')}, got {value!r:.80}"
@@ -84,21 +89,34 @@ def _axes(values: Values) -> list[list[Values]]:
     return axes
 
 
-def _runs(fixed: Values, axes: list[list[Values]], seeds: int | list[int] | None, home: Path, out: Path) -> list[Run]:
-    varied = [key for axis in axes for key in axis[0]]
-    if (key := _repeated([*fixed, *varied, "out", *([] if seeds is None else ["seed"])])) is not None:
-        raise InputError(f"{key} is set twice; note that the sweep itself sets out, and that seeds sets seed")
+def _fixed(values: Values) -> Values:
+    return ({"config": values["config"]} if "config" in values else {}) | dict(values.get("set", {}))
+
+
+def _seeds(seeds: int | list[int] | None) -> list[int | None]:
     if isinstance(seeds, int):
         require_count("seeds", seeds, most=MOST_RUNS)
-    each_seed: list[Any] = [None] if seeds is None else list(range(seeds)) if isinstance(seeds, int) else seeds
-    for seed in [] if seeds is None else each_seed:
+        return list(range(seeds))
+    for seed in seeds or ():
         require_count("each seed", seed, least=0, most=2**63 - 1)
-    require_count("the number of runs", len(each_seed) * math.prod(map(len, axes)), most=MOST_RUNS)
-    runs = []
-    for choice in product(*axes):
-        own = {key: value for part in choice for key, value in part.items()}
-        arguments = _arguments(fixed | own, home)
-        runs += [Run(RunFiles(out / _name(own, seed)), arguments, seed) for seed in each_seed]
+    return [None] if seeds is None else list(seeds)
+
+
+def _runs(values: Values, home: Path, out: Path, overrides: Sequence[str]) -> list[Run]:
+    fixed, seeds, runs = _fixed(values), _seeds(values.get("seeds")), list[Run]()
+    for case in values.get("cases") or [{}]:
+        _require_layout(case, ("config", "set", "grid", "zip"))
+        axes = [[_fixed(case)], *_axes(case), *_axes(values)]
+        keys = [*fixed, *(key for axis in axes for key in axis[0]), "out", *(["seed"] if "seeds" in values else [])]
+        if (key := _repeated(keys)) is not None:
+            raise InputError(f"{key} is set twice; note that the sweep itself sets out, and that seeds sets seed")
+        require_count("the number of runs", len(runs) + len(seeds) * math.prod(map(len, axes)), most=MOST_RUNS)
+        for choice in product(*axes):
+            own = {key: value for part in choice for key, value in part.items()}
+            if clash := {word.removeprefix("--").partition("=")[0] for word in overrides} & {*own, "seed", "config"}:
+                raise InputError(f"the command line cannot set {min(clash)} for all runs")
+            arguments = (*_arguments(with_bare_no(fixed | own), home), *overrides)
+            runs += [Run(RunFiles(out / _name(own, seed)), arguments, seed) for seed in seeds]
     if (name := _repeated(run.files.path.name.casefold() for run in runs)) is not None:
         raise InputError(f"two runs would share the folder {name}: a list holds a value, or a file name, twice")
     return runs

@@ -1,5 +1,6 @@
 """`dist-dro sweep`: start what is missing or has failed."""
 
+import json
 import os
 import shlex
 from contextlib import suppress
@@ -11,7 +12,7 @@ from dist_dro.errors import DistDROError, InputError, require_count
 from dist_dro.experiment import slurm
 from dist_dro.experiment.files import write_whole
 from dist_dro.experiment.sweeps.arrays import arrays, submit
-from dist_dro.experiment.sweeps.plan import Plan
+from dist_dro.experiment.sweeps.plan import ROSTER, Plan
 from dist_dro.experiment.sweeps.status import statuses, table
 from dist_dro.experiment.sweeps.validation import resolved_configurations
 from dist_dro.experiment.sweeps.worker import Worker
@@ -20,7 +21,7 @@ from dist_dro.experiment.sweeps.worker import Worker
 def show(plan: Plan) -> None:
     """The dry run. It writes nothing."""
     resolved_configurations(plan)
-    runs = [run for run, status in zip(plan.runs, statuses(plan), strict=True) if status.needs_starting]
+    runs = [run for run, status in zip(plan.runs, statuses(plan.files), strict=True) if status.needs_starting]
     if plan.slurm is None:
         for run in runs:
             seed = [] if run.seed is None else [f"--seed={run.seed}"]
@@ -43,18 +44,21 @@ def start(plan: Plan, parallel: int | None) -> bool:
             _start_locked(plan, texts, slots)
     except Timeout:
         raise InputError(f"another sweep is starting runs in {plan.out}: --status shows how they stand") from None
-    found = statuses(plan)
+    found = statuses(plan.files)
     print(table(plan, found))
     return not any(status.needs_starting for status in found)
 
 
 def _start_locked(plan: Plan, texts: list[str], slots: list[dict[str, str]]) -> None:
-    every = zip(plan.runs, texts, statuses(plan), strict=True)
+    every = zip(plan.runs, texts, statuses(plan.files), strict=True)
     requests = {run.files: text for run, text, status in every if status.needs_starting}
     jobs = None if plan.slurm is None else arrays(plan, list(requests), slurm.max_array_size())
+    write_whole(plan.out / ROSTER, json.dumps([run.files.path.name for run in plan.runs], indent=0) + "\n")
     for files, text in requests.items():
         files.request.parent.mkdir(parents=True, exist_ok=True)
         write_whole(files.request, text)  # so that a later change to the files does not reach a queued run
+        if files.failed_with_nothing_saved():  # so it may start again with a mended configuration
+            files.config.unlink(missing_ok=True)
         files.job.unlink(missing_ok=True)
         files.failure.unlink(missing_ok=True)
     if jobs is not None:

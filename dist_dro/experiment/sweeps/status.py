@@ -21,14 +21,14 @@ class Status:
         return self.state in ("pending", "failed") and not self.is_queued
 
 
-def statuses(plan: Plan) -> list[Status]:
+def statuses(runs: list[RunFiles]) -> list[Status]:
     # The queue first: a job that has left it has written all that it will.
-    was_submitted = any(run.files.job.exists() and not run.files.metrics.exists() for run in plan.runs)
-    queue = slurm.queued_jobs() if was_submitted else {}
-    return [_status(run.files, queue) for run in plan.runs]
+    is_open = any(files.job.exists() and not (files.metrics.exists() or files.failure.exists()) for files in runs)
+    queue = slurm.queued_jobs() if is_open else {}
+    return [status_of(files, queue) for files in runs]
 
 
-def _status(files: RunFiles, queue: dict[str, str]) -> Status:
+def status_of(files: RunFiles, queue: dict[str, str]) -> Status:
     if files.metrics.exists():
         return Status("done")
     job = files.job.read_text() if files.job.exists() else None

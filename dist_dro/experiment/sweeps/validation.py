@@ -6,7 +6,7 @@ import yaml
 from accelerate import Accelerator
 
 from dist_dro.errors import DistDROError, InputError
-from dist_dro.experiment.data import Preprocessing
+from dist_dro.experiment.data import Preprocessing, RawData
 from dist_dro.experiment.learner import Learner
 from dist_dro.experiment.parsing import Settings, parse
 from dist_dro.experiment.run_folder import RunFolder
@@ -17,7 +17,7 @@ from dist_dro.parallel.mesh import require_shards
 def resolved_configurations(plan: Plan) -> list[str]:
     """One for each run. Runs that differ only in their seed are tried once."""
     tried: dict[tuple[str, ...], Settings] = {}
-    fitted: dict[str, Preprocessing] = {}
+    fitted: dict[str, tuple[RawData, Preprocessing]] = {}
     ranks, texts = _ranks(plan.launch), []
     for run in plan.runs:
         try:
@@ -29,20 +29,25 @@ def resolved_configurations(plan: Plan) -> list[str]:
     return texts
 
 
-def _tried(settings: Settings, ranks: int, fitted: dict[str, Preprocessing]) -> Settings:
+def _tried(settings: Settings, ranks: int, fitted: dict[str, tuple[RawData, Preprocessing]]) -> Settings:
     config = settings.config
     require_shards(config.sample_shards, ranks)
     if (source := repr((config.data, config.validation))) not in fitted:
         data = config.data.read().validating(config.validation)
-        fitted[source] = Preprocessing.fit(data, one_scale=config.data.one_scale)
-    Learner(replace(config, sample_shards=1), fitted[source], Accelerator(cpu=True, mixed_precision="no"))
+        fitted[source] = data, Preprocessing.fit(data, one_scale=config.data.one_scale)
+    data, preprocessing = fitted[source]
+    x, test_x = (preprocessing.inputs(rows, config.torch_dtype) for rows in (data.train_x, data.test_x))
+    config.test_ball.check(test_x)
+    learner = Learner(replace(config, sample_shards=1), preprocessing, Accelerator(cpu=True, mixed_precision="no"))
+    learner.robust.check(x, preprocessing.targets(data.train_y, config.torch_dtype))
     return settings
 
 
 def _own_text(settings: Settings, run: Run) -> str:
     values = yaml.safe_load(settings.text) | {"out": str(run.files.path)}
     text = yaml.safe_dump(values | ({} if run.seed is None else {"seed": run.seed}), sort_keys=False)
-    if run.files.config.exists() and not (run.files.request.exists() and run.files.request.read_text() == text):
+    is_unchanged = run.files.request.exists() and run.files.request.read_text() == text
+    if run.files.config.exists() and not (is_unchanged or run.files.failed_with_nothing_saved()):
         RunFolder(run.files.path).require_same_settings(replace(settings, text=text))
     return text
 

@@ -113,7 +113,6 @@ class NestedSGD(InnerSolver):
 
         return dual_of
 
-    @torch.inference_mode()  # saves a fifth of the time of its many small operations
     def _descend(self, problem: InnerProblem, scores: Tensor, ceiling: float) -> Tensor:
         """In units of lambda * eps, for all of these rows at once."""
         group = problem.batch.group

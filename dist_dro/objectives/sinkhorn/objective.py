@@ -21,6 +21,7 @@ from dist_dro.streaming.engine import Plan, Weighing
 from dist_dro.streaming.reduce import log_mean_exp
 
 _PENALTY_RANGE = (1e-9, 1e12)
+_STANDARD_ERRORS = 5
 
 
 @dataclass
@@ -93,7 +94,7 @@ class SinkhornDRO(Objective):
     @property
     def diagnostics(self) -> tuple[str, ...]:
         always = ("inner_error", "eta", "transport_cost", "divergence")
-        return always if self.radius is None else (*always, "smallest_radius")
+        return always if self.radius is None else (*always, "smallest_radius", "_its_square")
 
     def plan(self, batch: Batch) -> Plan:
         temperature = self.penalty * self.epsilon
@@ -118,6 +119,7 @@ class SinkhornDRO(Objective):
             if self.radius is not None:
                 values += self.penalty * self.radius
                 diagnostics["smallest_radius"] = self._least_distance(problem, sample, scan.costs)
+                diagnostics["_its_square"] = diagnostics["smallest_radius"].square()
             return Weighing(values, dual.weights, diagnostics)
 
         return Plan(cloud, weigh, self.cost)
@@ -136,23 +138,26 @@ class SinkhornDRO(Objective):
             numbers["per_row"] = now.samples
         return now, numbers
 
-    def learn(self, dual: DualState, means: Mapping[str, float]) -> DualState:
+    def learn(self, dual: DualState, means: Mapping[str, float], rows: int) -> DualState:
         """Move lambda towards the value whose worst distribution lies at the radius."""
         if self.radius is None:
             return dual
-        batches = dual.get("batches", 0) + 1
-        smallest = dual.get("smallest_radius", 0.0) * (1 - 1 / batches) + means["smallest_radius"] / batches
-        if self.radius <= smallest:
+        seen = dual.get("rows", 0) + rows
+        moments = {name: dual.get(name, 0.0) for name in ("smallest_radius", "_its_square")}
+        moments = {name: old + (means[name] - old) * rows / seen for name, old in moments.items()}
+        smallest = moments["smallest_radius"]
+        error = math.sqrt(max(moments["_its_square"] - smallest**2, 0) / seen)  # some batches lie further than others
+        if self.radius <= smallest - _STANDARD_ERRORS * error:
             raise InputError(
                 f"no distribution lies within the Sinkhorn radius {self.radius:g}: with this cost, epsilon and nu "
                 f"the smallest radius is {smallest:.4g}, as measured on the rows and samples so far"
             )
         # Beyond its least value the distance falls as 1 / lambda^2. Both come from one batch, so its noise cancels.
         excess = means["transport_cost"] + self.epsilon * means["divergence"] - means["smallest_radius"]
-        growth = 1 + self.penalty_rate * (excess / (self.radius - smallest) - 1)
+        growth = 1 + self.penalty_rate * (excess / max(self.radius - smallest, error) - 1)
         penalty = self.penalty * math.sqrt(min(max(growth, 0.25), 4))
         penalty = min(max(penalty, _PENALTY_RANGE[0]), _PENALTY_RANGE[1])
-        return {"penalty": penalty, "smallest_radius": smallest, "batches": batches}
+        return {"penalty": penalty, "rows": seen, **moments}
 
 
 def _log_masses(cloud: Cloud, rows: slice, batch: Batch) -> Tensor | None:

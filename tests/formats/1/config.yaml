@@ -52,9 +52,14 @@ mixed_precision: 'no'
 drop_tolerance: 1.0e-06
 max_replayed: null
 evaluation:
-  ball: null
   steps: 40
   samples: 5
+  robust_loss: false
+  attacks: null
+  shifts: []
+  ball: null
+  rows: null
+  lipschitz: false
 out: null
 sample_shards: 1
 chunk_size: null

@@ -1,0 +1,1 @@
+"""`dist-dro report`: from a folder of runs to one page."""
