@@ -12,7 +12,7 @@ demo: $(READY)
 	$(BIN)/dist-dro compare runs/demo/plain runs/demo/robust
 
 test: $(READY)
-	$(BIN)/pytest -q $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -16,10 +16,21 @@ from dist_dro.experiment.data import Preprocessing
 
 BALL = dro.Ball(0.3)
 ROWS = 100
+Rows = tuple[Tensor, Tensor]
 
 
 def cross_entropy(output: Tensor, target: Tensor) -> Tensor:
     return functional.cross_entropy(output, target, reduction="none")
+
+
+def avila_rows(folder: str | None, validation: float = 0) -> tuple[Rows, Rows]:
+    """For training and for testing, standardised."""
+    data = dro.Avila(folder).read().validating(validation)
+    fitted = Preprocessing.fit(data, one_scale=False)
+    train, test = (
+        (fitted.inputs(x), fitted.targets(y)) for x, y in ((data.train_x, data.train_y), (data.test_x, data.test_y))
+    )
+    return train, test
 
 
 @dataclass
@@ -31,12 +42,10 @@ class Problem:
     y: Tensor
 
     @staticmethod
-    def trained(avila: str | None, ball: dro.Ball = BALL, epochs: int = 30) -> "Problem":
-        data = dro.Avila(avila).read()
-        preprocessing = Preprocessing.fit(data, one_scale=False)
-        x, y = preprocessing.inputs(data.train_x), preprocessing.targets(data.train_y)
+    def trained(avila: str | None, ball: dro.Ball | None = BALL, epochs: int = 30) -> "Problem":
+        x, y = avila_rows(avila)[0]
         model = dro.MLP().initialised(8, 12, seed=0, dtype=torch.float32)
-        robust = dro.robustify(model, cross_entropy, dro.Adversarial(ball, steps=5))
+        robust = dro.robustify(model, cross_entropy, dro.Adversarial(ball, steps=5) if ball else dro.ERM())
         optimizer, order = torch.optim.Adam(model.parameters(), 3e-3), torch.Generator().manual_seed(0)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
         for _ in range(schedule.T_max):

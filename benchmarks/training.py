@@ -11,13 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import dist_dro as dro
-from benchmarks.common import cross_entropy, print_table
-from dist_dro.experiment.data import Preprocessing, RawData
+from benchmarks.common import Rows, avila_rows, cross_entropy, print_table
 
-Rows = tuple[Tensor, Tensor]
 Method = Callable[[int], dro.Objective]
 
 
@@ -61,14 +59,8 @@ class Task:
 
 
 def avila(folder: str | None) -> Task:
-    def rows(data: RawData) -> tuple[Rows, Rows]:
-        fitted = Preprocessing.fit(data, one_scale=False)
-        train, test = (data.train_x, data.train_y), (data.test_x, data.test_y)
-        return tuple((fitted.inputs(x), fitted.targets(y)) for x, y in (train, test))
-
-    data = dro.Avila(folder).read()
     efforts = {"Adaptive": (8, 16), "Uniform": (16, 64), "PGD-40": (0, 1), "few-step PGD": (1, 3)}
-    splits = rows(data.validating(0.2)), rows(data)
+    splits = avila_rows(folder, validation=0.2), avila_rows(folder)
     return Task(lambda: dro.MLP().build(8, 12), dro.Ball(0.05), *splits, (5e-3, 1e-2, 2e-2), efforts, (5, 15, 45), 5)
 
 

@@ -15,6 +15,11 @@ for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"
     del os.environ[name]
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files first, so that parallel workers end together."""
+    items.sort(key=lambda item: item.path.stem not in ("test_slurm", "test_preemption", "test_back_ends"))
+
+
 @pytest.fixture(scope="session")
 def ranks():
     """Worlds by their size. Each starts when first used."""

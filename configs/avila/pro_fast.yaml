@@ -11,9 +11,9 @@ data: Avila  # downloaded and cached, unless you pass --data.path FOLDER
 model: MLP  # 8-200-200-12, ELU
 optimizer:
   class_path: Adam
-  init_args: {lr: 0.02, betas: [0.9, 0.99], fused: true}
+  init_args: {lr: 0.015, betas: [0.9, 0.99], fused: true}
 scheduler:
   class_path: CosineAnnealingLR
-  init_args: {T_max: 240}  # keep it equal to the epochs
-epochs: 240
+  init_args: {T_max: 280}  # keep it equal to the epochs
+epochs: 280
 batch_size: 400

@@ -19,6 +19,7 @@ Score = Callable[[Any, Tensor], Tensor]
 """What an attack climbs, from the model's output and the places of its rows in the trial."""
 
 _FIRST_ROUND = 8
+_KEPT_VALUES = 2**22
 
 
 @dataclass
@@ -41,7 +42,8 @@ class Trial:
         if not self.counts_errors:
             return self.batch.loss.of_output(output, targets).detach()
         logits = logits_of(output).detach()
-        return (logits.argmax(1) != targets) + 0 * logits.sum(1)  # the second term carries a NaN
+        highest, chosen = logits.max(1)
+        return (chosen != targets) + 0 * highest  # the second term carries a NaN
 
     def open_rows(self) -> Tensor:
         """A row that is wrong already needs no more points."""
@@ -70,14 +72,16 @@ class Trial:
         """Try the offsets `units(samples)` around every open row, in rounds that grow."""
         done, loss = 0, replace(self.batch.loss, loss_fn=self.harm_of)
         while done < count and len(places := self.open_rows()):
-            size = min(count - done, max(done, _FIRST_ROUND), max(1, self.batch.table_points // len(places)))
+            longest = min(self.batch.table_points // len(places), _KEPT_VALUES // frame.size)
+            size = max(1, min(count - done, max(done // 2, _FIRST_ROUND), longest))
+            offsets = units(self.batch.indices(slice(done, done + size)))
 
-            def points(rows: Tensor, samples: Tensor, places: Tensor = places) -> Tensor:
-                return self._require_inside(frame.points(places[rows], units(samples)), places[rows])
+            def points(rows: Tensor, samples: Tensor, places: Tensor = places, offsets: Tensor = offsets) -> Tensor:
+                return self._require_inside(frame.points(places[rows], offsets[samples]), places[rows])
 
             rows = replace(self.batch.rows, x=self.batch.x[places], y=self.batch.rows.y[places])
             batch = replace(self.batch, rows=rows, loss=loss)
-            table = batch.scan(Cloud(count, slice(done, done + size), points), slice(0, len(places))).losses
+            table = batch.scan(Cloud(size, slice(0, size), points), slice(0, len(places))).losses
             self._note(places, table.amax(1) + batch.faults)
             done += size
         self.open_rows()  # a scan that was stopped is incomplete

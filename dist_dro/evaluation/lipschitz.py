@@ -35,7 +35,7 @@ class LipschitzBounds:
 
 
 @torch.inference_mode(False)
-def lipschitz_bounds(model: nn.Module, x: Tensor, steps: int = 400) -> LipschitzBounds:
+def lipschitz_bounds(model: nn.Module, x: Tensor, steps: int = 250) -> LipschitzBounds:
     """Of the map from a row to the outputs, in eval mode. The upper bound holds after any number of steps."""
     require_count("steps", steps)
     model = copy.deepcopy(model).eval().requires_grad_(False)

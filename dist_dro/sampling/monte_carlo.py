@@ -85,28 +85,40 @@ class Uniform(MonteCarlo):
         return self.ball
 
 
-@dataclass
-class Gaussian(MonteCarlo):
-    """Draws from nu = N(x, std^2) around each row x, or from one Gaussian for all rows.
+@dataclass(kw_only=True)
+class BellSampler(MonteCarlo):
+    """Draws around each row, or around one mean for all rows.
 
     Args:
-        n: N, the number of samples for each row.
-        std: One number, or an array that broadcasts to a row, in which 0 marks a feature that may not move.
         mean: The centre for all rows. By default each row is its own.
         bounds: (lower, upper), to which the points are clipped.
         per_row: Give each row its own draws.
         fresh: Draw again at each step, or once for the whole run.
     """
 
-    std: Extent
-    _: KW_ONLY
     mean: Extent | None = None
     bounds: Bounds | None = None
     per_row: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.std, self.mean, self.bounds = _checked("std", self.std, self.mean, self.bounds)
+        self.mean, self.bounds = None if self.mean is None else as_extent("mean", self.mean), as_bounds(self.bounds)
+
+
+@dataclass
+class Gaussian(BellSampler):
+    """Draws from nu = N(x, std^2) around each row x.
+
+    Args:
+        n: N, the number of samples for each row.
+        std: One number, or an array that broadcasts to a row, in which 0 marks a feature that may not move.
+    """
+
+    std: Extent
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.std = as_scale("std", self.std)
 
     @property
     def law(self) -> Bell:
@@ -114,27 +126,19 @@ class Gaussian(MonteCarlo):
 
 
 @dataclass
-class Laplace(MonteCarlo):
+class Laplace(BellSampler):
     """Draws from the nu whose density is proportional to exp(-||(xi - x) / scale||_1) around each row x.
 
     Args:
         n: N, the number of samples for each row.
-        scale: One number, or an array that broadcasts to a row, in which 0 marks a feature that may not move.
-        mean: The centre for all rows. By default each row is its own.
-        bounds: (lower, upper), to which the points are clipped.
-        per_row: Give each row its own draws.
-        fresh: Draw again at each step, or once for the whole run.
+        scale: As a Gaussian's std.
     """
 
     scale: Extent
-    _: KW_ONLY
-    mean: Extent | None = None
-    bounds: Bounds | None = None
-    per_row: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.scale, self.mean, self.bounds = _checked("scale", self.scale, self.mean, self.bounds)
+        self.scale = as_scale("scale", self.scale)
 
     @property
     def law(self) -> Bell:
@@ -147,9 +151,3 @@ def shared_cloud(batch: Batch, frame: Frame, n: int, share: slice, units: Callab
         return Cloud(n, share, lambda rows, samples: frame.points(rows, units(samples)))
     kept = units(batch.indices(share))
     return Cloud(n, share, lambda rows, samples: frame.points(rows, kept[samples - share.start]))
-
-
-def _checked(
-    name: str, scale: Extent, mean: Extent | None, bounds: Bounds | None
-) -> tuple[Extent, Extent | None, Bounds | None]:
-    return as_scale(name, scale), None if mean is None else as_extent("mean", mean), as_bounds(bounds)
