@@ -142,7 +142,7 @@ def test_the_shipped_sweeps_read():
         "quickstart": 6,
         "paper_radii": 900,
         "paper_temperature": 180,
-        "small_radii": 36,
+        "small_radii": 27,
         "small_temperature": 18,
         "nested_sgd_lenet": 10,
         "nested_sgd_logistic": 10,

@@ -1,4 +1,5 @@
 # Smoothed PRO with adaptive sampling: about two minutes on one core. Tuned with --validation 0.2.
+# At radius 0.3 a shorter run is better: --epochs 60 --scheduler.T_max 60 --optimizer.lr 0.01
 objective:
   class_path: SmoothedPRO
   init_args:
@@ -11,9 +12,9 @@ data: Avila  # downloaded and cached, unless you pass --data.path FOLDER
 model: MLP  # 8-200-200-12, ELU
 optimizer:
   class_path: Adam
-  init_args: {lr: 0.015, betas: [0.9, 0.99], fused: true}
+  init_args: {lr: 0.02, betas: [0.9, 0.99], fused: true}
 scheduler:
   class_path: CosineAnnealingLR
-  init_args: {T_max: 280}  # keep it equal to the epochs
-epochs: 280
+  init_args: {T_max: 240}  # keep it equal to the epochs
+epochs: 240
 batch_size: 400
