@@ -92,7 +92,7 @@ def test_a_report_has_medians_shows_what_is_absent_and_keeps_names_as_text(runs,
     low, median, high = np.quantile(
         [dro.load(runs / f"0.1-{s}").metrics["test_accuracy"] for s in range(3)], [0.1, 0.5, 0.9]
     )
-    assert f"{median:.1%} ({low:.1%} to {high:.1%})" in page
+    assert f"{median:.1%}\n({low:.1%} to {high:.1%})" in page
     rows = {row["run"]: row for row in csv.DictReader((folder / "report" / "runs.csv").read_text().splitlines())}
     assert rows[f"'{NAME}"]["method"] == "ERM"
     assert rows["0.2-0"]["detail"] == "'@<i>no memory"

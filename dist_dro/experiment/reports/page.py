@@ -17,7 +17,8 @@ from dist_dro.experiment.reports.records import Record, grouped, records_under
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 1320px; margin: 2em auto; padding: 0 1em; color: #222 }
-img { max-width: 100%; vertical-align: top } div { overflow-x: auto }
+td + td + td + td { white-space: pre }
+img { max-width: 100%; margin-bottom: 1.5em; vertical-align: top } div { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .25em .7em; border-bottom: 1px solid #ddd; text-align: left; vertical-align: bottom }
 """
@@ -61,7 +62,7 @@ def _results(records: list[Record]) -> str:
         low, _, median, _, high = (
             format(q, ".1%" if "accuracy" in name else ".4g") for q in np.quantile(values, QUANTILES)
         )
-        return median if len(values) == 1 else f"{median} ({low} to {high})"
+        return median if len(values) == 1 else f"{median}\n({low} to {high})"
 
     rows = []
     for (series, radius), group in grouped(records, lambda record: (record.series, record.radius)).items():

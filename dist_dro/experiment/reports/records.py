@@ -1,6 +1,7 @@
 """The runs under a folder, and which of them differ only by seed."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
@@ -61,7 +62,7 @@ def records_under(folder: Path) -> list[Record]:
             paths |= {roster.parent / Path(name).name for name in json.loads(roster.read_bytes())}
     if not paths:
         raise InputError(f"there are no runs in {folder}")
-    runs = [RunFiles(path) for path in sorted(paths)]
+    runs = [RunFiles(path) for path in sorted(paths, key=_naturally)]
     try:
         found = statuses(runs)
     except DistDROError:  # copied from the cluster, whose queue cannot be asked here
@@ -77,6 +78,11 @@ def records_under(folder: Path) -> list[Record]:
     for method in grouped(records, lambda record: record.method).values():
         _note_differences(method)
     return records
+
+
+def _naturally(path: Path) -> list[str | float]:
+    """So that n=8 comes before n=64."""
+    return [float(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]+(?:\.[0-9]+)?)", str(path)))]
 
 
 def _read(files: RunFiles, record: Record) -> None:
