@@ -1,8 +1,10 @@
 """What a person watches: the progress bar and TensorBoard. Only the first rank has a tracker that writes."""
 
 import sys
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,6 +14,24 @@ from torch.utils.tensorboard.summary import hparams
 from tqdm import tqdm
 
 import dist_dro as dro
+
+
+@contextmanager
+def tracking(folder: Path, *, step: int, steps: int, writes: bool) -> Iterator["Tracker"]:
+    """TensorBoard's thread would print a failed write as a traceback, besides raising it here."""
+
+    def unless_a_failed_write(failure: threading.ExceptHookArgs) -> None:
+        if not (isinstance(failure.exc_value, OSError) and type(failure.thread).__module__.startswith("tensorboard")):
+            usual(failure)
+
+    usual, threading.excepthook = threading.excepthook, unless_a_failed_write
+    try:
+        with closing(Tracker(folder, step=step, steps=steps, writes=writes)) as tracker:
+            yield tracker
+    except OSError as error:
+        raise dro.InputError(f"could not write {error.filename or folder}: {error.strerror}") from error
+    finally:
+        threading.excepthook = usual
 
 
 class Tracker:

@@ -2,7 +2,6 @@
 
 import hashlib
 import time
-from contextlib import closing
 from pathlib import Path
 from threading import Event
 
@@ -20,7 +19,7 @@ from dist_dro.experiment.parsing import Settings
 from dist_dro.experiment.run_folder import Manifest, RunFolder
 from dist_dro.experiment.summary import comparison, headline_names
 from dist_dro.experiment.testing import Tester
-from dist_dro.experiment.tracking import Tracker
+from dist_dro.experiment.tracking import Tracker, tracking
 from dist_dro.parallel.launch import world_of
 from dist_dro.parallel.mesh import require_shards
 from dist_dro.parallel.watch import Watch
@@ -102,8 +101,7 @@ class Trainer:
             self.learner.load_state_dict(state)
             self.say(f"Resuming after step {self.learner.progress.step} of {self.steps}.")
         step = self.learner.progress.step
-        tracker = Tracker(self.folder.tensorboard, step=step, steps=self.steps, writes=self.world.rank == 0)
-        with closing(tracker):
+        with tracking(self.folder.tensorboard, step=step, steps=self.steps, writes=self.world.rank == 0) as tracker:
             headline = headline_names(classifies=bool(self.manifest.preprocessing.classes))
             tracker.hyperparameters(self.settings.identity, [f"final/{name}" for name in headline])
             self._train(tracker)

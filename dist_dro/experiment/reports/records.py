@@ -82,7 +82,9 @@ def records_under(folder: Path) -> list[Record]:
 
 def _naturally(path: Path) -> list[str | float]:
     """So that n=8 comes before n=64."""
-    return [float(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]+(?:\.[0-9]+)?)", str(path)))]
+    return [
+        float(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]+(?:\.[0-9]+)?)", str(path)))
+    ]
 
 
 def _read(files: RunFiles, record: Record) -> None:
