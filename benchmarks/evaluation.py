@@ -55,22 +55,25 @@ def _under_foolbox(model: nn.Module, x: Tensor, y: Tensor, ball: dro.Ball) -> Te
 
 def _sampled(model: nn.Module, x: Tensor, y: Tensor) -> None:
     @torch.no_grad()
-    def dense() -> float:
+    def dense(at_once: int) -> float:
         offsets = torch.empty(SAMPLES, 8).uniform_(-0.05, 0.05)
-        return (
-            sum(bool((model(row + offsets).argmax(1) == label).all()) for row, label in zip(x, y, strict=True)) / ROWS
-        )
+        batches = zip(x.split(at_once), y.split(at_once), strict=True)
+        right = [(model(rows[:, None] + offsets).argmax(2) == labels[:, None]).all(1) for rows, labels in batches]
+        return float(torch.cat(right).float().mean())
 
     def ours() -> float:
         protocol = dro.Protocol(steps=1, samples=SAMPLES, attacks=[])
         return dro.evaluate(model, (x, y), dro.Ball(0.05), protocol).metrics["robust_accuracy"]
 
-    slow, fast = median_seconds(dense, ours)
-    rows = [
-        ["dense, a row at a time", f"{dense():.1%}", f"{slow:.2f}", "1.0"],
-        ["dist_dro", f"{ours():.1%}", f"{fast:.2f}", f"{slow / fast:.1f}"],
-    ]
-    print_table(f"The ERM model at the worst of {SAMPLES:,} samples", ["", "accuracy", "seconds", "times faster"], rows)
+    ways = {
+        "dense, 100 rows at a time": lambda: dense(100),
+        "dense, a row at a time": lambda: dense(1),
+        "dist_dro": ours,
+    }
+    seconds = median_seconds(*ways.values())
+    rows = ([name, f"{own:.2f}", f"{own / seconds[-1]:.1f}"] for name, own in zip(ways, seconds, strict=True))
+    title = f"The ERM model at the worst of {SAMPLES:,} samples, where its accuracy is {ours():.1%}"
+    print_table(title, ["", "seconds", "times dist_dro's"], rows)
 
 
 def _lipschitz(models: dict[str, nn.Module], x: Tensor) -> Iterator[list[str]]:

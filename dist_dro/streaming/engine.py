@@ -79,7 +79,8 @@ class Engine:
             outcomes.append(self._in_one_pass(slice(0, done)))
             survival = float(batch.group.sum(outcomes[0].survivors.clone())) / (done * size)
         keeps_graph = can_keep_graph and survival is not None and survival > _SCAN_PAYS_BELOW
-        for table in spans(len(batch) - done, batch.table_points // share):
+        held = batch.table_points // (1 if self.plan.cost is None else 4)  # a dual needs several tables at once
+        for table in spans(len(batch) - done, held // share):
             if table.start and batch.stop is not None and batch.group.max(batch.faults.new_tensor(batch.is_stopping)):
                 raise StepAbandoned
             first = done + table.start
