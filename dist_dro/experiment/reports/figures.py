@@ -59,7 +59,7 @@ def _bands(axes: Axes, records: list[Record], name: str) -> None:
         (line,) = axes.plot(radii, table[2], marker=marker, markersize=4, label=series)
         for low, high in ((0, 4), (1, 3)):
             axes.fill_between(radii, table[low], table[high], color=line.get_color(), alpha=0.17, linewidth=0)
-    axes.set(xlabel="radius", yscale="log" if name == "lipschitz_upper" else "linear")
+    axes.set_xlabel("radius")
     axes.legend(fontsize="small")
     if name.endswith("accuracy"):
         axes.yaxis.set_major_formatter(PercentFormatter(1))

@@ -28,7 +28,7 @@ def write_report(folder: Path) -> Path:
     records, out = records_under(folder), folder / "report"
     out.mkdir(exist_ok=True)
     pictures = []
-    with matplotlib.rc_context({"text.parse_math": False, "axes.formatter.use_mathtext": False}):  # a $ stays a $
+    with matplotlib.rc_context({"text.parse_math": False}):  # a $ stays a $
         for name, figure in figures(records):
             figure.savefig(png := io.BytesIO(), format="png", dpi=100)
             write_whole(out / f"{name}.png", png.getvalue())
