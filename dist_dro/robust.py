@@ -24,9 +24,8 @@ from dist_dro.streaming.engine import Engine, Outcome
 from dist_dro.streaming.guards import require_pointwise
 from dist_dro.streaming.kernels import FastKernels
 from dist_dro.streaming.point_loss import LossFunction, PointLoss
-from dist_dro.streaming.tuning import Tuning, tune
+from dist_dro.streaming.tuning import Tuning, trial_rows, tune
 
-_PROBE_ROWS = 3
 _MOST_KEPT_VALUES = 2**30
 
 
@@ -258,8 +257,7 @@ class Robust:
             if fault:
                 raise InputError(fault)
             if len(x):
-                few = [row % len(x) for row in range(_PROBE_ROWS)]
-                x, y = x[few], y[few]
+                x, y = trial_rows(x, y)
                 require_pointwise(self.loss, x, y)
                 tuning = tune(self.loss, x, y)
                 rows = Rows(x, y, start=0, total=len(x), own=slice(None))

@@ -48,7 +48,7 @@ class Trial:
     def open_rows(self) -> Tensor:
         """A row that is wrong already needs no more points."""
         if self.batch.is_stopping:
-            raise StepAbandoned("the test was abandoned, as a rank was asked to stop")
+            raise StepAbandoned  # `evaluate` tells every rank
         return (self.harm == 0 if self.counts_errors else self.harm.isfinite()).nonzero()[:, 0]
 
     def noise(self, stream: str, rows: Tensor) -> Noise:

@@ -28,7 +28,7 @@ from dist_dro.streaming.batch import Batch, spans
 from dist_dro.streaming.guards import require_pointwise
 from dist_dro.streaming.kernels import FastKernels
 from dist_dro.streaming.point_loss import LossFunction, PointLoss
-from dist_dro.streaming.tuning import tune
+from dist_dro.streaming.tuning import trial_rows, tune
 
 Pair = tuple[Tensor, Tensor]
 _LEAST_BLOCK, _LARGEST_BLOCK, _BLOCKS = 128, 2048, 8
@@ -135,8 +135,7 @@ def _own_blocks(rows: Any, loss: PointLoss, world: Group, seed: int, stop: Event
             )
         y = y if y.is_floating_point() else y.long().reshape(len(y))
         if len(x) and not chunk:
-            few = [row % len(x) for row in range(3)]
-            trial = x[few].to(device), y[few].to(device)
+            trial = [part.to(device) for part in trial_rows(x, y)]
             require_pointwise(loss, *trial)
             tuning = tune(loss, *trial)
             chunk, loss = tuning.chunk, replace(loss, fast_kernels=FastKernels() if tuning.fast_kernels else None)

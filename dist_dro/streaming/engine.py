@@ -79,13 +79,13 @@ class Engine:
             outcomes.append(self._in_one_pass(slice(0, done)))
             survival = float(batch.group.sum(outcomes[0].survivors.clone())) / (done * size)
         keeps_graph = can_keep_graph and survival is not None and survival > _SCAN_PAYS_BELOW
+        process = self._in_one_pass if keeps_graph else self._scan_and_replay
         held = batch.table_points // (1 if self.plan.cost is None else 4)  # a dual needs several tables at once
         for table in spans(len(batch) - done, held // share):
             if table.start and batch.stop is not None and batch.group.max(batch.faults.new_tensor(batch.is_stopping)):
                 raise StepAbandoned
             first = done + table.start
             for rows in spans(table.stop - table.start, batch.chunk // share if keeps_graph else len(batch)):
-                process = self._in_one_pass if keeps_graph else self._scan_and_replay
                 outcomes.append(process(slice(first + rows.start, first + rows.stop)))
         if len(outcomes) == 1:
             return outcomes[0]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from dist_dro.streaming.kernels import FastKernels
 from dist_dro.streaming.point_loss import PointLoss
 
+_TRIAL_ROWS = 3
 _MIB = 2**20
 _CPU_CHUNK_BYTES = 16 * _MIB  # a core's share of the last-level cache
 _CPU_MAX_CHUNK_BYTES = 128 * _MIB
@@ -18,6 +19,12 @@ _DEVICE_MEMORY_SHARE = 1 / 32
 class Tuning:
     chunk: int  # points in one pass through the model
     fast_kernels: bool
+
+
+def trial_rows(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """The first few, repeated if the batch is shorter."""
+    few = [row % len(x) for row in range(_TRIAL_ROWS)]
+    return x[few], y[few]
 
 
 def tune(loss: PointLoss, x: Tensor, y: Tensor) -> Tuning:
