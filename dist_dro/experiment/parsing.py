@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,7 @@ class Settings:
     config: Config
     text: str  # resolved YAML, with every default written out
 
-    @property
+    @cached_property
     def identity(self) -> dict[str, Any]:
         return identity_of(self.text)
 

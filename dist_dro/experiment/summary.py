@@ -33,7 +33,7 @@ def comparison(runs: Mapping[Path, Mapping[str, float]]) -> str:
         ]
         if titles != heading:
             lines.append(heading := titles)
-        figures = [_figure(name, metrics[name]) for name in headline_names(classifies=classifies)]
+        figures = [formatted(name, metrics[name]) for name in headline_names(classifies=classifies)]
         lines.append([str(folder), f"{metrics['attack_radius']:g}", *figures, f"{metrics['train_seconds']:.0f} s"])
     common = os.path.commonpath([folder.absolute() for folder in runs])
     return f"\n{_aligned(lines)}\n\nTo see the curves: {shlex.join([_tensorboard(), '--logdir', common])}"
@@ -51,9 +51,10 @@ def described(findings: Sequence[Mapping[str, Any]]) -> str:
     }
     titles |= {name: name for name in first if name not in titles and re.search("_(accuracy|loss)$|^lipschitz", name)}
     lines = [[f"{first['test_rows']:,} rows", *(own["ball"] for own in findings)]]
-    lines += [[title, *(_figure(name, own["metrics"][name]) for own in findings)] for name, title in titles.items()]
+    lines += [[title, *(formatted(name, own["metrics"][name]) for own in findings)] for name, title in titles.items()]
     lines[5:5] = [
-        [f"under {name}", *(_figure(kind, own["attacks"][name]) for own in findings)] for name in findings[0]["attacks"]
+        [f"under {name}", *(formatted(kind, own["attacks"][name]) for own in findings)]
+        for name in findings[0]["attacks"]
     ]
     if findings[0]["classes"] is None:
         return _aligned(lines)
@@ -66,7 +67,7 @@ def described(findings: Sequence[Mapping[str, Any]]) -> str:
     return f"{_aligned(lines)}\n\n{_aligned(matrix)}\nThe worst class on clean rows is {worst}."
 
 
-def _figure(name: str, value: float) -> str:
+def formatted(name: str, value: float) -> str:
     return format(value, ".1%" if name.endswith("accuracy") else ".4g")
 
 

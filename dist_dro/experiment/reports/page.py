@@ -14,6 +14,7 @@ import numpy as np
 from dist_dro.experiment.files import write_whole
 from dist_dro.experiment.reports.figures import QUANTILES, TITLES, figures
 from dist_dro.experiment.reports.records import Record, grouped, records_under
+from dist_dro.experiment.summary import formatted
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 1320px; margin: 2em auto; padding: 0 1em; color: #222 }
@@ -59,9 +60,7 @@ def _results(records: list[Record]) -> str:
     def cell(group: list[Record], name: str) -> str:
         if not (values := [record.metrics[name] for record in group if name in record.metrics]):
             return ""
-        low, _, median, _, high = (
-            format(q, ".1%" if "accuracy" in name else ".4g") for q in np.quantile(values, QUANTILES)
-        )
+        low, _, median, _, high = (formatted(name, q) for q in np.quantile(values, QUANTILES))
         return median if len(values) == 1 else f"{median}\n({low} to {high})"
 
     rows = []

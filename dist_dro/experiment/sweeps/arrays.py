@@ -22,6 +22,7 @@ _OURS = ("array", "output", "nodes", "ntasks", "dependency", "chdir")
 class Array:
     script: str
     packs: list[list[RunFiles]]  # the runs of each task
+    is_capped: bool
 
 
 def arrays(plan: Plan, runs: list[RunFiles], most_tasks: int) -> list[Array]:
@@ -45,7 +46,7 @@ def arrays(plan: Plan, runs: list[RunFiles], most_tasks: int) -> list[Array]:
             f'exec srun ${{SLURM_CPUS_PER_TASK:+-c "$SLURM_CPUS_PER_TASK"}} {shlex.join(command)} \\',
             f'  "${{runs[@]:SLURM_ARRAY_TASK_ID * {size}:{size}}}"',
         ]
-        found.append(Array("\n".join(lines) + "\n", packs))
+        found.append(Array("\n".join(lines) + "\n", packs, is_capped=cap is not None))
     return found
 
 
@@ -58,7 +59,7 @@ def submit(found: list[Array]) -> None:
             for files in pack:
                 write_whole(files.job, f"{job}_{task}")
         print(f"Submitted job {job}: {sum(map(len, array.packs)):,} runs in {len(array.packs):,} tasks.", flush=True)
-        if "%" in array.script.splitlines()[1]:
+        if array.is_capped:
             after = [f"--dependency=afterany:{job}"]
 
 
